@@ -1,0 +1,237 @@
+// Package replica runs Raft for one host: the log, its snapshots, the choice
+// of voters and the expiry of leases. It knows nothing of how bytes reach a
+// peer. A Raft server's id and address are both the node's id.
+package replica
+
+import (
+	"context"
+	"errors"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/hashicorp/raft"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/meshd-project/meshd/leases/state"
+	"github.com/meshd-project/meshd/mesh/api"
+	"github.com/meshd-project/meshd/mesh/api/fault"
+)
+
+const (
+	// electionTimeout rides out 600 ms of jitter, and still elects within the
+	// time that a write waits for a leader.
+	electionTimeout = 750 * time.Millisecond
+	rpcTimeout      = 5 * time.Second
+	maxCommand      = 64 << 10
+)
+
+// Options are a replica's dependencies.
+type Options struct {
+	Dir   string
+	ID    string
+	State *state.State
+	Layer raft.StreamLayer
+	// Found makes this host the only voter of a new log, if it has none.
+	Found bool
+	// Report asks another host how far its log has come.
+	Report func(ctx context.Context, id string) (*api.PeerReport, error)
+	// Record receives what each applied command changed.
+	Record func(*api.AuditRecord)
+	// Now is the wall clock that commands carry.
+	Now func() time.Time
+}
+
+// Replica is one host's Raft.
+type Replica struct {
+	Options
+	store     *store
+	transport *raft.NetworkTransport
+	raft      *raft.Raft
+	// leading is true once this host leads and has applied all earlier terms.
+	leading atomic.Bool
+	nudge   chan struct{}
+	stop    context.CancelFunc
+	done    sync.WaitGroup
+
+	mu      sync.Mutex
+	changed chan struct{}
+}
+
+// Open brings the state up to date from disk and starts Raft.
+func Open(o Options) (_ *Replica, err error) {
+	r := &Replica{Options: o, nudge: make(chan struct{}, 1), changed: make(chan struct{})}
+	if r.store, err = openStore(o.Dir, o.State, o.Record); err != nil {
+		return nil, err
+	}
+	r.transport = raft.NewNetworkTransportWithConfig(&raft.NetworkTransportConfig{
+		Stream: o.Layer, MaxPool: 3, Timeout: rpcTimeout, Logger: logger(), MsgpackUseNewTimeFormat: true,
+	})
+	leadership := make(chan bool, 16)
+	if r.raft, err = r.startRaft(leadership); err != nil {
+		return nil, errors.Join(err, r.transport.Close(), r.store.close())
+	}
+	ctx, stop := context.WithCancel(context.Background())
+	r.stop = stop
+	r.raft.RegisterObserver(raft.NewObserver(nil, false, func(o *raft.Observation) bool {
+		switch o.Data.(type) {
+		case raft.LeaderObservation, raft.PeerObservation:
+			r.notify()
+		}
+		return false
+	}))
+	r.done.Go(func() { r.followLeadership(ctx, leadership) })
+	r.done.Go(func() { r.keepMarkSynced(ctx) })
+	return r, nil
+}
+
+func (r *Replica) startRaft(leadership chan<- bool) (*raft.Raft, error) {
+	c := raft.DefaultConfig()
+	c.LocalID, c.Logger, c.NotifyCh = raft.ServerID(r.ID), logger(), leadership
+	c.HeartbeatTimeout, c.ElectionTimeout, c.LeaderLeaseTimeout = electionTimeout, electionTimeout, electionTimeout
+	// Followers hear of a commit at once, by a nudge, so this can be long and an idle mesh quiet.
+	c.CommitTimeout = 500 * time.Millisecond
+	c.NoSnapshotRestoreOnStart, c.ShutdownOnRemove, c.BatchApplyCh = true, false, true
+	c.SnapshotInterval, c.SnapshotThreshold, c.TrailingLogs = 20*time.Second, 8192, 4096
+	st := r.store
+	if r.Found {
+		err := raft.BootstrapCluster(c, st.log, st.bolt, st.snapshots, r.transport, soleVoter(r.ID))
+		if err != nil && !errors.Is(err, raft.ErrCantBootstrap) {
+			return nil, err
+		}
+	}
+	var started atomic.Pointer[raft.Raft]
+	wanted := func(term uint64, id raft.ServerID) bool {
+		self := started.Load()
+		return self != nil && self.State() == raft.Leader && self.CurrentTerm() == term && r.State.Roster().Node(string(id)) != nil
+	}
+	self, err := raft.NewRaft(c, st.fsm, st.log, st.bolt, st.snapshots, patientTransport{r.transport, wanted})
+	started.Store(self)
+	return self, err
+}
+
+func soleVoter(id string) raft.Configuration {
+	return raft.Configuration{Servers: []raft.Server{{Suffrage: raft.Voter, ID: raft.ServerID(id), Address: raft.ServerAddress(id)}}}
+}
+
+// Close stops Raft, first handing the lead to another voter if there is one.
+func (r *Replica) Close() error {
+	if r.leading.Load() && len(r.Quorum().GetVoters()) > 1 {
+		_ = r.raft.LeadershipTransfer().Error()
+	}
+	r.stop()
+	stopped := r.raft.Shutdown()
+	// Calls to hosts that do not answer would hold up the shutdown.
+	r.transport.CloseStreams()
+	err := errors.Join(r.transport.Close(), stopped.Error())
+	r.done.Wait()
+	return errors.Join(err, r.store.close())
+}
+
+var errNotLeader = fault.New(fault.NotLeader, "this host is not the leader")
+
+// Propose commits a command from the given node, and returns its index and
+// its outcome. After NOT_LEADER the command may yet commit; its id makes
+// sending it again safe.
+func (r *Replica) Propose(ctx context.Context, caller string, cmd *api.Command) (uint64, error) {
+	if !r.leading.Load() {
+		return 0, errNotLeader
+	}
+	data, err := proto.Marshal(&api.Command{Id: cmd.GetId(), Op: cmd.GetOp(), Caller: caller, Time: timestamppb.New(r.Now())})
+	if err != nil {
+		return 0, fault.New(fault.Invalid, "%v", err)
+	}
+	if len(data) > maxCommand {
+		return 0, fault.New(fault.TooLarge, "the change is over the limit of %d KiB", maxCommand>>10)
+	}
+	future := r.raft.Apply(data, rpcTimeout)
+	if err := await(ctx, future); err != nil {
+		return 0, err
+	}
+	select {
+	case r.nudge <- struct{}{}:
+	default:
+	}
+	refusal, _ := future.Response().(error)
+	return future.Index(), refusal
+}
+
+// ReadIndex returns an index that reflects every write acknowledged before the call.
+func (r *Replica) ReadIndex(ctx context.Context) (uint64, error) {
+	if !r.leading.Load() {
+		return 0, errNotLeader
+	}
+	return r.State.Index(), await(ctx, r.raft.VerifyLeader())
+}
+
+func await(ctx context.Context, future raft.Future) error {
+	done := make(chan error, 1)
+	go func() { done <- future.Error() }()
+	select {
+	case err := <-done:
+		if err != nil {
+			return fault.New(fault.NotLeader, "%v", err)
+		}
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// Durable returns once a restart, even after a power cut, would reach an index that has been applied.
+func (r *Replica) Durable(index uint64) error { return r.store.fsm.sync(index) }
+
+// keepMarkSynced follows each change with a sync, off the path of the commit.
+func (r *Replica) keepMarkSynced(ctx context.Context) {
+	const pause = 50 * time.Millisecond
+	for {
+		changed := r.State.Changed()
+		_ = r.Durable(r.State.Index())
+		select {
+		case <-changed:
+			time.Sleep(pause)
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// Quorum is who leads and who votes, as far as this host knows.
+func (r *Replica) Quorum() *api.Quorum {
+	_, leader := r.raft.LeaderWithID()
+	return &api.Quorum{Leader: string(leader), Voters: voters(r.servers())}
+}
+
+func (r *Replica) servers() []raft.Server { return r.raft.GetConfiguration().Configuration().Servers }
+
+// QuorumChanged returns a channel that closes when the leader next changes.
+func (r *Replica) QuorumChanged() <-chan struct{} {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.changed
+}
+
+func (r *Replica) notify() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	close(r.changed)
+	r.changed = make(chan struct{})
+}
+
+// Progress is how far this host's log has come.
+func (r *Replica) Progress() *api.PeerReport {
+	term, _ := strconv.ParseUint(r.raft.Stats()["last_log_term"], 10, 64)
+	contact := time.Duration(-1)
+	if r.raft.State() == raft.Leader {
+		contact = 0
+	} else if last := r.raft.LastContact(); !last.IsZero() {
+		contact = time.Since(last)
+	}
+	return &api.PeerReport{LastTerm: term, LastIndex: r.raft.LastIndex(), LastContact: durationpb.New(contact)}
+}
+
+// Snapshot writes a snapshot now.
+func (r *Replica) Snapshot() error { return r.raft.Snapshot().Error() }

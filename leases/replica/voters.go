@@ -1,0 +1,191 @@
+package replica
+
+import (
+	"cmp"
+	"context"
+	"log/slog"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/hashicorp/raft"
+	autopilot "github.com/hashicorp/raft-autopilot"
+
+	"github.com/meshd-project/meshd/mesh/api"
+)
+
+const (
+	pilotInterval = 500 * time.Millisecond
+	// stableTime is how long a server must have kept up before it gets a vote.
+	stableTime = time.Second
+	// replaceTime is how long a voter may be away before a spare server takes its vote.
+	replaceTime = time.Minute
+	maxVoters   = 5
+
+	typeServer autopilot.NodeType = "server"
+	typeHost   autopilot.NodeType = "host"
+)
+
+// steerVoters keeps Raft's configuration in line with the roster. Every host
+// gets the log, and autopilot gives and takes votes as the promoter says.
+func (r *Replica) steerVoters(ctx context.Context) {
+	pilot := autopilot.New(r.raft, pilotView{r}, autopilot.WithLogger(logger()), autopilot.WithPromoter(&promoter{}),
+		autopilot.WithUpdateInterval(pilotInterval), autopilot.WithReconcileInterval(pilotInterval))
+	pilot.Start(ctx)
+	defer func() { <-pilot.Stop() }()
+	for {
+		changed := r.State.Changed()
+		if err := r.matchRoster(ctx); err != nil && ctx.Err() == nil {
+			slog.Warn("cannot change Raft's configuration", "error", err)
+		}
+		select {
+		case <-changed:
+		case <-time.After(pilotInterval):
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+func (r *Replica) matchRoster(ctx context.Context) error {
+	roster, servers := r.State.Roster(), r.servers()
+	for _, host := range roster.Hosts() {
+		id := raft.ServerID(host.GetId())
+		if !slices.ContainsFunc(servers, func(s raft.Server) bool { return s.ID == id }) {
+			if err := await(ctx, r.raft.AddNonvoter(id, raft.ServerAddress(id), 0, rpcTimeout)); err != nil {
+				return err
+			}
+		}
+	}
+	for _, s := range servers {
+		// A removed voter goes once the promoter has passed its vote on.
+		if roster.GetMeshId() != "" && roster.Node(string(s.ID)) == nil && s.Suffrage != raft.Voter {
+			if err := await(ctx, r.raft.RemoveServer(s.ID, 0, rpcTimeout)); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// pilotView shows autopilot the hosts.
+type pilotView struct{ *Replica }
+
+func (pilotView) AutopilotConfig() *autopilot.Config {
+	// No dead server is cleaned up: only a member removes a node.
+	return &autopilot.Config{LastContactThreshold: 2 * time.Second, MaxTrailingLogs: 1024, ServerStabilizationTime: stableTime}
+}
+
+func (pilotView) NotifyState(*autopilot.State)         {}
+func (pilotView) RemoveFailedServer(*autopilot.Server) {}
+
+func (v pilotView) KnownServers() map[raft.ServerID]*autopilot.Server {
+	roster, known := v.State.Roster(), map[raft.ServerID]*autopilot.Server{}
+	for _, s := range v.servers() {
+		node := roster.Node(string(s.ID))
+		known[s.ID] = &autopilot.Server{
+			ID: s.ID, Address: s.Address, Name: node.GetName(), NodeStatus: autopilot.NodeAlive,
+			IsLeader: string(s.ID) == v.ID, Ext: node.GetRole() == api.Role_ROLE_SERVER || roster.GetMeshId() == "",
+		}
+	}
+	return known
+}
+
+func (v pilotView) FetchServerStats(ctx context.Context, servers map[raft.ServerID]*autopilot.Server) map[raft.ServerID]*autopilot.ServerStats {
+	var mu sync.Mutex
+	var all sync.WaitGroup
+	stats := map[raft.ServerID]*autopilot.ServerStats{}
+	for id, server := range servers {
+		if !isServer(server) && !server.IsLeader {
+			continue
+		}
+		all.Go(func() {
+			report := v.Progress()
+			if !server.IsLeader {
+				report = v.latestReport(ctx, string(id))
+			}
+			mu.Lock()
+			defer mu.Unlock()
+			stats[id] = &autopilot.ServerStats{
+				LastContact: report.GetLastContact().AsDuration(), LastTerm: report.GetLastTerm(), LastIndex: report.GetLastIndex(),
+			}
+		})
+	}
+	all.Wait()
+	return stats
+}
+
+// latestReport returns nil, which autopilot finds unhealthy, for a host that does not answer.
+func (v pilotView) latestReport(ctx context.Context, id string) *api.PeerReport {
+	// Autopilot allows half its interval, which is less than a distant host needs.
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second)
+	defer cancel()
+	report, _ := v.Report(ctx, id)
+	return report
+}
+
+func isServer(s *autopilot.Server) bool {
+	is, _ := s.Ext.(bool)
+	return is
+}
+
+// promoter gives votes to one server until there are three, then to three, and to five at most.
+type promoter struct{ autopilot.StablePromoter }
+
+func (*promoter) IsPotentialVoter(t autopilot.NodeType) bool { return t == typeServer }
+
+func (*promoter) GetNodeTypes(_ *autopilot.Config, s *autopilot.State) map[raft.ServerID]autopilot.NodeType {
+	types := map[raft.ServerID]autopilot.NodeType{}
+	for id, server := range s.Servers {
+		types[id] = typeHost
+		if isServer(&server.Server) {
+			types[id] = typeServer
+		}
+	}
+	return types
+}
+
+func (*promoter) CalculatePromotionsAndDemotions(_ *autopilot.Config, s *autopilot.State) autopilot.RaftChanges {
+	now := time.Now()
+	// Lower ranks get the votes. Zero may not have one.
+	rank := func(server *autopilot.ServerState) int {
+		votes, health := server.HasVotingRights(), server.Health
+		switch {
+		case !isServer(&server.Server):
+			return 0
+		case server.Server.ID == s.Leader:
+			return 1
+		case votes && health.Healthy:
+			return 2
+		case votes && now.Sub(health.StableSince) < replaceTime:
+			return 3
+		case health.IsStable(now, stableTime):
+			return 4
+		case votes:
+			return 5
+		}
+		return 0
+	}
+	all := slices.SortedFunc(maps.Values(s.Servers), func(a, b *autopilot.ServerState) int {
+		return cmp.Or(cmp.Compare(rank(a), rank(b)), cmp.Compare(a.Server.ID, b.Server.ID))
+	})
+	wanted := slices.DeleteFunc(slices.Clone(all), func(server *autopilot.ServerState) bool { return rank(server) == 0 })
+	var changes autopilot.RaftChanges
+	if len(wanted) == 0 {
+		return changes
+	}
+	odd := len(wanted) - 1 + len(wanted)%2
+	wanted = wanted[:min(odd, maxVoters)]
+	for _, server := range all {
+		switch want := slices.Contains(wanted, server); {
+		case want && !server.HasVotingRights():
+			changes.Promotions = append(changes.Promotions, server.Server.ID)
+		case !want && server.Server.ID == s.Leader:
+			changes.Leader = wanted[0].Server.ID
+		case !want && server.HasVotingRights():
+			changes.Demotions = append(changes.Demotions, server.Server.ID)
+		}
+	}
+	return changes
+}

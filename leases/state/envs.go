@@ -1,0 +1,158 @@
+package state
+
+import (
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/meshd-project/meshd/mesh/api"
+	"github.com/meshd-project/meshd/mesh/api/fault"
+)
+
+// MayRegister says whether a new workspace would be accepted as it is.
+func (s *State) MayRegister(env *api.Env) error {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	return s.mayRegister(env)
+}
+
+func (s *State) mayRegister(env *api.Env) error {
+	if err := s.checkLabels(env); err != nil {
+		return err
+	}
+	profile, err := Roster{s.roster}.Profile(env.GetProfile())
+	if err != nil {
+		return err
+	}
+	if used := s.quota[envName{env.GetCreator(), env.GetProfile()}]; used >= int(profile.GetMaxEnvs()) {
+		return fault.New(fault.QuotaExceeded, "%s has %d of the %d workspaces that profile %s allows",
+			env.GetCreator(), used, profile.GetMaxEnvs(), profile.GetName()).
+			Fix("delete one, or choose another of `meshctl profiles`")
+	}
+	return nil
+}
+
+func (s *State) checkLabels(env *api.Env) error {
+	if err := fault.CheckName("workspace", env.GetName()); err != nil {
+		return err
+	}
+	if len(env.GetDescription()) > api.MaxDescription {
+		return fault.New(fault.TooLarge, "the description is over the limit of %d bytes", api.MaxDescription).Fix("shorten it")
+	}
+	if other := s.named[envName{env.GetOwner(), env.GetName()}]; other != nil && other.GetId() != env.GetId() {
+		return fault.New(fault.NameTaken, "%s already has a workspace called %s", env.GetOwner(), env.GetName()).
+			Fix("choose another name, or rename that one with `meshctl env edit`")
+	}
+	return nil
+}
+
+func (t *txn) registerEnv(r *api.Command_RegisterEnv) error {
+	if err := t.needHost(); err != nil || t.envs[r.GetEnv().GetId()] != nil {
+		return err
+	}
+	if r.GetEnv().GetId() == "" {
+		return fault.New(fault.Invalid, "the workspace has no id")
+	}
+	env := clone(r.GetEnv())
+	env.Node, env.Lease = t.caller.GetId(), nil
+	if r.GetLate() {
+		env.Name = t.freeEnvName(env)
+	} else if err := t.mayRegister(env); err != nil {
+		return err
+	}
+	t.put(t.at, env)
+	t.record(env.GetCreator(), "env.register", env, "on %s", t.caller.GetName())
+	return nil
+}
+
+func (t *txn) freeEnvName(env *api.Env) string {
+	return freeName(env.GetName(), func(name string) bool { return t.named[envName{env.GetOwner(), name}] != nil })
+}
+
+// usable returns a copy of a workspace that the caller may use.
+func (t *txn) usable(id string, deletedToo bool) (*api.Env, error) {
+	env := t.envs[id]
+	if env == nil || !t.Roster.MayUse(t.member, env) || env.GetDeletedAt() != nil && !deletedToo {
+		return nil, fault.New(fault.EnvNotFound, "there is no workspace %.64q", id).Fix("see `meshctl env list`")
+	}
+	return clone(env), nil
+}
+
+// changeable is usable for a change that another member's lease forbids.
+func (t *txn) changeable(id string, deletedToo bool) (*api.Env, error) {
+	env, err := t.usable(id, deletedToo)
+	if err == nil && env.GetLease() != nil && env.GetLease().GetHolder() != t.member {
+		return nil, Held(env)
+	}
+	return env, err
+}
+
+func (t *txn) editEnv(edit *api.Command_EditEnv) error {
+	env, err := t.changeable(edit.GetId(), false)
+	if err != nil {
+		return err
+	}
+	if edit.Name != nil {
+		env.Name = edit.GetName()
+	}
+	if edit.Description != nil {
+		env.Description = edit.GetDescription()
+	}
+	if err := t.checkLabels(env); err != nil {
+		return err
+	}
+	t.put(t.at, env)
+	t.record(t.member, "env.edit", env, "")
+	return nil
+}
+
+func (t *txn) deleteEnv(d *api.Command_DeleteEnv) error {
+	env, err := t.changeable(d.GetId(), true)
+	if err == nil {
+		t.markDeleted(env, d.GetPurge())
+	}
+	return err
+}
+
+func (t *txn) markDeleted(env *api.Env, purge bool) {
+	if env.GetDeletedAt() == nil {
+		env.DeletedAt = timestamppb.New(t.now)
+	}
+	env.Lease, env.Purge = nil, env.GetPurge() || purge
+	t.put(t.at, env)
+	t.record(t.member, "env.delete", env, "purge=%t", env.GetPurge())
+}
+
+func (t *txn) undeleteEnv(id string) error {
+	env, err := t.usable(id, true)
+	switch {
+	case err != nil || env.GetDeletedAt() == nil:
+		return err
+	case env.GetPurge():
+		return fault.New(fault.EnvNotFound, "workspace %s has been purged", env.GetName())
+	}
+	env.DeletedAt, env.Name = nil, t.freeEnvName(env)
+	if err := t.mayRegister(env); err != nil {
+		return err
+	}
+	t.put(t.at, env)
+	t.record(t.member, "env.undelete", env, "")
+	return nil
+}
+
+// forgetEnv is a host giving up a workspace, in two steps so that an undelete
+// cannot race with it. The first marks one whose undelete period is over to be
+// purged. The second, once the disk is gone, drops the record.
+func (t *txn) forgetEnv(f *api.Command_ForgetEnv) error {
+	env := t.envs[f.GetId()]
+	switch {
+	case env == nil:
+	case env.GetNode() != t.caller.GetId():
+		return fault.New(fault.NotAllowed, "only its host may forget a workspace")
+	case f.GetGone():
+		t.drop(t.at, env.GetId())
+	case env.GetDeletedAt() == nil || t.now.Sub(env.GetDeletedAt().AsTime()) < api.UndeleteWindow:
+		return fault.New(fault.Conflict, "workspace %s may still be wanted", env.GetName())
+	default:
+		t.markDeleted(clone(env), true)
+	}
+	return nil
+}

@@ -1,0 +1,139 @@
+//go:build linux
+
+// Package guest is PID 1 of a workspace. It owns the processes, terminals and
+// logs in there, and serves the workspace's part of the API to its host.
+package guest
+
+import (
+	"context"
+	"errors"
+	"net"
+	"os"
+	"os/signal"
+	"runtime"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+	"google.golang.org/grpc"
+	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/emptypb"
+
+	"github.com/meshd-project/meshd/mesh/api"
+	"github.com/meshd-project/meshd/runtime/guest/calls"
+	"github.com/meshd-project/meshd/runtime/guest/files"
+	"github.com/meshd-project/meshd/runtime/guest/proc"
+	"github.com/meshd-project/meshd/runtime/guest/tasks"
+	"github.com/meshd-project/meshd/runtime/layout"
+)
+
+const (
+	// haltGrace is how long processes get to save their work when the workspace stops.
+	haltGrace = 2 * time.Second
+	maxProcs  = 4
+)
+
+type guest struct {
+	api.UnimplementedGuestServer
+	ledger *calls.Ledger
+	fence  calls.Fence
+	tasks  *tasks.Service
+}
+
+// Serve runs the guest until the workspace is killed. The user and the directory are the image's.
+func Serve(user, dir string) error {
+	if os.Getpid() != 1 {
+		return errors.New("meshd-guest runs only as PID 1 of a workspace, which meshd starts")
+	}
+	runtime.GOMAXPROCS(min(runtime.GOMAXPROCS(0), maxProcs))
+	unix.Umask(0o022)
+	// A stray `kill 1` must not end the workspace. Ignoring the signals would pass that on to every command.
+	signal.Notify(make(chan os.Signal, 1), unix.SIGTERM, unix.SIGINT, unix.SIGHUP, unix.SIGQUIT, unix.SIGABRT, unix.SIGPIPE)
+	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: layout.Socket})
+	if err != nil {
+		return err
+	}
+	accounts := &proc.Accounts{Spawner: proc.NewSpawner(), ImageUser: user, ImageDir: dir, ImageEnv: os.Environ()}
+	g := &guest{ledger: calls.NewLedger()}
+	g.tasks = tasks.New(accounts, g.ledger)
+	g.fence.End = g.tasks.EndForeground
+	go func() {
+		// So that the first command finds it ready.
+		if u, err := accounts.User(""); err == nil {
+			accounts.Env(u)
+		}
+	}()
+	server := grpc.NewServer(api.ServerOptions(grpc.UnaryInterceptor(g.unary), grpc.StreamInterceptor(g.stream), grpc.NumStreamWorkers(1))...)
+	api.RegisterGuestServer(server, g)
+	api.RegisterTasksServer(server, g.tasks)
+	api.RegisterFilesServer(server, &files.Service{Accounts: accounts, Ledger: g.ledger})
+	return server.Serve(hostOnly{listener})
+}
+
+// hostOnly refuses the workspace's own processes, which would otherwise get root and pass the fence.
+type hostOnly struct{ *net.UnixListener }
+
+func (l hostOnly) Accept() (net.Conn, error) {
+	for {
+		conn, err := l.AcceptUnix()
+		if err != nil {
+			return nil, err
+		}
+		if pid, err := layout.PeerPID(conn); err == nil && pid == 0 {
+			return conn, nil
+		}
+		_ = conn.Close()
+	}
+}
+
+func (g *guest) Boot(context.Context, *emptypb.Empty) (*api.BootInfo, error) {
+	return &api.BootInfo{BootId: g.ledger.BootID, Remembers: durationpb.New(g.ledger.Remembers()), Busy: g.tasks.Busy()}, nil
+}
+
+func (g *guest) Configure(_ context.Context, c *api.GuestConfig) (*emptypb.Empty, error) {
+	g.tasks.Env.Store(&[]string{"MESHD_ENV_ID=" + c.GetEnvId(), "MESHD_ENV_NAME=" + c.GetEnvName()})
+	// This limit counts by user, so a fork bomb stops short of the cgroup's and leaves the guest its threads.
+	var limit unix.Rlimit
+	if unix.Getrlimit(unix.RLIMIT_NPROC, &limit) == nil {
+		limit.Cur = min(limit.Max, uint64(c.GetLimits().GetProcesses()))
+		_ = unix.Setrlimit(unix.RLIMIT_NPROC, &limit)
+	}
+	nameHost(c.GetEnvName())
+	return &emptypb.Empty{}, nil
+}
+
+// nameHost makes the workspace's name resolve, which sudo waits for. A failure,
+// on a full disk for one, must not keep the owner from getting in to mend it.
+func nameHost(name string) {
+	const own = "127.0.1.1\t"
+	before, _ := os.ReadFile("/etc/hosts")
+	var hosts strings.Builder
+	if !strings.Contains(string(before), "localhost") {
+		hosts.WriteString("127.0.0.1\tlocalhost\n::1\tlocalhost\n")
+	}
+	for line := range strings.Lines(string(before)) {
+		if !strings.HasPrefix(line, own) {
+			hosts.WriteString(strings.TrimSuffix(line, "\n") + "\n")
+		}
+	}
+	hosts.WriteString(own + name + "\n")
+	if hosts.String() != string(before) && os.MkdirAll("/etc", 0o755) == nil && os.WriteFile("/etc/.hosts", []byte(hosts.String()), 0o644) == nil {
+		_ = os.Rename("/etc/.hosts", "/etc/hosts")
+	}
+}
+
+// Fence has nothing to do itself: admitting the call has ended the former holder's work.
+func (*guest) Fence(context.Context, *emptypb.Empty) (*emptypb.Empty, error) {
+	return &emptypb.Empty{}, nil
+}
+
+func (*guest) Halt(context.Context, *emptypb.Empty) (*emptypb.Empty, error) {
+	proc.KillAll(proc.Commands, haltGrace)
+	return &emptypb.Empty{}, files.SyncAll()
+}
+
+// PrintEnviron is how a login shell reports its environment to the guest.
+func PrintEnviron() error {
+	_, err := os.NewFile(3, "environ").WriteString(strings.Join(os.Environ(), "\x00"))
+	return err
+}

@@ -1,0 +1,3 @@
+package terminal
+
+var olderWaitKinds = map[uint64]waitKind{}

@@ -1,0 +1,18 @@
+#!/bin/sh
+# Runs inside a freshly installed root, to make it a workspace.
+set -eu
+
+useradd --create-home --shell /bin/bash --uid 1000 dev
+mkdir -p /etc/sudoers.d
+echo 'dev ALL=(ALL:ALL) NOPASSWD: ALL' >/etc/sudoers.d/dev
+chmod 0440 /etc/sudoers.d/dev
+
+# The workspace is the virtual environment: `pip install` and `npm install -g` just work.
+printf '[global]\nbreak-system-packages = true\n' >/etc/pip.conf
+chown -R dev:dev /usr/local
+
+echo 'debconf debconf/frontend select Noninteractive' | debconf-set-selections
+
+# These were copied from the machine that built the image.
+: >/etc/resolv.conf
+: >/etc/hostname

@@ -1,0 +1,24 @@
+// Package layout is what a host and its guests agree on about the inside of a workspace.
+package layout
+
+const (
+	// Dir holds what the host mounts into every workspace.
+	Dir = "/.meshd"
+	// Guest is the guest's own program.
+	Guest = Dir + "/meshd-guest"
+	// Cgroup is the cgroup v2 directory in which the guest may make children.
+	Cgroup = Dir + "/cgroup"
+	// Socket is abstract, so it is in the workspace's network namespace and
+	// on no path that the workspace could redirect.
+	Socket = "@meshd-guest"
+	// User is whom commands run as, when the image has this user and names no other.
+	User = "dev"
+)
+
+// Every workspace's ids 0 to IDCount-1 are the host's from FirstID on, a range
+// that neither distributions nor systemd give out. It is one range for all, so
+// that a copy of a disk needs no change of owners.
+const (
+	FirstID = 0x70000000
+	IDCount = 1 << 24
+)

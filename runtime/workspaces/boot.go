@@ -1,0 +1,89 @@
+//go:build linux
+
+package workspaces
+
+import (
+	"context"
+	"errors"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/meshd-project/meshd/mesh/api"
+	"github.com/meshd-project/meshd/runtime/engine"
+)
+
+// boot is a running container and the way to its guest.
+type boot struct {
+	*engine.Container
+	guest *api.Conn
+	// over ends when the container is stopped.
+	over context.Context
+	end  context.CancelCauseFunc
+
+	// Guarded by the workspace's mutex.
+	frozen bool
+	// config is what the container was last told, or nil.
+	config *api.GuestConfig
+	// limits are those that its cgroups and disk are known to have, or nil.
+	limits *api.Limits
+}
+
+func newBoot(c *engine.Container) *boot {
+	b := &boot{Container: c, guest: api.NewConn(c.DialGuest)}
+	b.over, b.end = context.WithCancelCause(context.Background())
+	return b
+}
+
+// detach lets go of the container and leaves it running.
+func (b *boot) detach() { _ = b.guest.Close() }
+
+// prepareDisk makes an empty disk on top of an image, and returns the image's digest.
+func (m *Manager) prepareDisk(ctx context.Context, disk, image string) (string, error) {
+	// An earlier attempt may have got half way.
+	if err := m.removeDisk(ctx, disk); err != nil {
+		return "", err
+	}
+	if err := m.Disks.Create(disk); err != nil {
+		return "", err
+	}
+	return m.Images.Pin(ctx, disk, image)
+}
+
+func (m *Manager) run(ctx context.Context, disk string, limits *api.Limits) (*boot, error) {
+	layers, config, err := m.Images.Layers(ctx, disk)
+	if err != nil {
+		return nil, err
+	}
+	if err := m.Disks.SetQuota(disk, limits.GetDiskBytes()); err != nil {
+		return nil, err
+	}
+	c, err := m.engine.Run(ctx, engine.Spec{
+		Disk: disk, Upper: m.Disks.Upper(disk), Work: m.Disks.Work(disk), Layers: layers,
+		Env: config.Env, User: config.User, Dir: config.WorkingDir, Limits: limits,
+	})
+	if err != nil {
+		return nil, err
+	}
+	b := newBoot(c)
+	b.limits = limits
+	return b, nil
+}
+
+// configure makes a container the given workspace's. It is what turns a spare
+// into a workspace, and is safe to repeat.
+func (m *Manager) configure(ctx context.Context, b *boot, config *api.GuestConfig) error {
+	if limits := config.GetLimits(); !proto.Equal(b.limits, limits) {
+		if err := m.Disks.SetQuota(b.Disk(), limits.GetDiskBytes()); err != nil {
+			return err
+		}
+		// It fails when more memory is in use than is now allowed, which is no reason to lock the owner out.
+		if err := b.SetLimits(ctx, limits); err != nil && b.config == nil && b.limits != nil {
+			return err
+		} else if err != nil {
+			warn("change a workspace's limits before its next start", err, "workspace", config.GetEnvId())
+		}
+		b.limits = limits
+	}
+	_, err := api.NewGuestClient(b.guest).Configure(ctx, config)
+	return errors.Join(m.Disks.Claim(b.Disk()), err, b.SetHostname(config.GetEnvName()))
+}
