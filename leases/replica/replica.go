@@ -6,6 +6,7 @@ package replica
 import (
 	"context"
 	"errors"
+	"slices"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -203,6 +204,11 @@ func (r *Replica) keepMarkSynced(ctx context.Context) {
 func (r *Replica) Quorum() *api.Quorum {
 	_, leader := r.raft.LeaderWithID()
 	return &api.Quorum{Leader: string(leader), Voters: voters(r.servers())}
+}
+
+// Has reports whether a node is in Raft's configuration. A removed voter is, until it has handed over.
+func (r *Replica) Has(id string) bool {
+	return slices.ContainsFunc(r.servers(), func(s raft.Server) bool { return string(s.ID) == id })
 }
 
 func (r *Replica) servers() []raft.Server { return r.raft.GetConfiguration().Configuration().Servers }

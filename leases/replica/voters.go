@@ -52,7 +52,7 @@ func (r *Replica) matchRoster(ctx context.Context) error {
 	roster, servers := r.State.Roster(), r.servers()
 	for _, host := range roster.Hosts() {
 		id := raft.ServerID(host.GetId())
-		if !slices.ContainsFunc(servers, func(s raft.Server) bool { return s.ID == id }) {
+		if !r.Has(host.GetId()) {
 			if err := await(ctx, r.raft.AddNonvoter(id, raft.ServerAddress(id), 0, rpcTimeout)); err != nil {
 				return err
 			}

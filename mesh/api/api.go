@@ -20,7 +20,7 @@ type Header string
 
 // Headers that a client sets.
 const (
-	// HeaderEnv names the workspace. Nodes replace a name with the id.
+	// HeaderEnv names the workspace. Nodes replace a name with the id, and return that as a trailer.
 	HeaderEnv Header = "meshd-env-bin"
 	// HeaderNode names the host of a ROUTE_NODE call.
 	HeaderNode Header = "meshd-node-bin"
@@ -34,7 +34,8 @@ const (
 const (
 	// HeaderIndex is the log index that the calling node has seen.
 	HeaderIndex Header = "meshd-index"
-	// HeaderToken is the fencing token of a call that needs the lease.
+	// HeaderToken is the fencing token of a call that needs the lease. As a
+	// trailer, it tells a client that the call was granted the lease anew.
 	HeaderToken Header = "meshd-token"
 	// HeaderMember tells a guest who is calling.
 	HeaderMember Header = "meshd-member"
@@ -102,6 +103,38 @@ const (
 	MarkCommand = "\x1b]133;B\a"
 	MarkOutput  = "\x1b]133;C\a"
 )
+
+// State is a task's state as users read it.
+func (t *Task) State() string {
+	switch {
+	case t.GetExit() == nil:
+		return "running"
+	case t.GetLingers():
+		return "exited, children running"
+	}
+	return t.GetExit().GetCause().Word()
+}
+
+// Kind is what sort of task it is, as users read it.
+func (t *Task) Kind() string {
+	switch {
+	case t.GetTerminal():
+		return "terminal"
+	case t.GetBackground():
+		return "background"
+	}
+	return "command"
+}
+
+// Explain says why a task ended, unless it simply exited.
+func (e *Exit) Explain() string {
+	return map[Exit_Cause]string{
+		Exit_CAUSE_TIMEOUT:       "it ran out of time, and was ended with all that it had started",
+		Exit_CAUSE_STOPPED:       "it was stopped",
+		Exit_CAUSE_OUT_OF_MEMORY: "the workspace ran out of memory, and the kernel killed the largest process",
+		Exit_CAUSE_LEASE_LOST:    "the workspace's lease passed to another holder, which ended it",
+	}[e.GetCause()]
+}
 
 // DefaultName is the name of a workspace that was given none.
 func DefaultName(id string) string {

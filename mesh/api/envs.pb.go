@@ -328,9 +328,12 @@ func (x *RegistryLogin) GetSecret() string {
 }
 
 type CreateEvent struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Status        *EnvStatus             `protobuf:"bytes,1,opt,name=status,proto3" json:"status,omitempty"`
-	Progress      string                 `protobuf:"bytes,2,opt,name=progress,proto3" json:"progress,omitempty"`
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Status   *EnvStatus             `protobuf:"bytes,1,opt,name=status,proto3" json:"status,omitempty"`
+	Progress string                 `protobuf:"bytes,2,opt,name=progress,proto3" json:"progress,omitempty"`
+	Warning  string                 `protobuf:"bytes,3,opt,name=warning,proto3" json:"warning,omitempty"`
+	// A log index at which the directory has the workspace.
+	Index         uint64 `protobuf:"varint,4,opt,name=index,proto3" json:"index,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -377,6 +380,20 @@ func (x *CreateEvent) GetProgress() string {
 		return x.Progress
 	}
 	return ""
+}
+
+func (x *CreateEvent) GetWarning() string {
+	if x != nil {
+		return x.Warning
+	}
+	return ""
+}
+
+func (x *CreateEvent) GetIndex() uint64 {
+	if x != nil {
+		return x.Index
+	}
+	return 0
 }
 
 type ListRequest struct {
@@ -859,10 +876,12 @@ const file_envs_proto_rawDesc = "" +
 	"\x06select\x18\b \x01(\bR\x06select\"C\n" +
 	"\rRegistryLogin\x12\x1a\n" +
 	"\busername\x18\x01 \x01(\tR\busername\x12\x16\n" +
-	"\x06secret\x18\x02 \x01(\tR\x06secret\"V\n" +
+	"\x06secret\x18\x02 \x01(\tR\x06secret\"\x86\x01\n" +
 	"\vCreateEvent\x12+\n" +
 	"\x06status\x18\x01 \x01(\v2\x13.meshd.v1.EnvStatusR\x06status\x12\x1a\n" +
-	"\bprogress\x18\x02 \x01(\tR\bprogress\"'\n" +
+	"\bprogress\x18\x02 \x01(\tR\bprogress\x12\x18\n" +
+	"\awarning\x18\x03 \x01(\tR\awarning\x12\x14\n" +
+	"\x05index\x18\x04 \x01(\x04R\x05index\"'\n" +
 	"\vListRequest\x12\x18\n" +
 	"\adeleted\x18\x01 \x01(\bR\adeleted\"J\n" +
 	"\aEnvList\x12)\n" +
@@ -922,13 +941,14 @@ const file_envs_proto_rawDesc = "" +
 	"\x05Sleep\x12\x16.google.protobuf.Empty\x1a\x13.meshd.v1.EnvStatus\"\f\x8a\xb2\x19\b\b\x03\x10\x04\x18\x01(\x01\x12A\n" +
 	"\x04Stop\x12\x16.google.protobuf.Empty\x1a\x13.meshd.v1.EnvStatus\"\f\x8a\xb2\x19\b\b\x03\x10\x04\x18\x01(\x01\x12J\n" +
 	"\tColdReset\x12\x1a.meshd.v1.ColdResetRequest\x1a\x13.meshd.v1.EnvStatus\"\f\x8a\xb2\x19\b\b\x03\x10\x04\x18\x01(\x01\x12=\n" +
-	"\x05Stats\x12\x16.google.protobuf.Empty\x1a\x12.meshd.v1.EnvStats\"\b\x8a\xb2\x19\x04\b\x03\x10\x042\x9c\x02\n" +
+	"\x05Stats\x12\x16.google.protobuf.Empty\x1a\x12.meshd.v1.EnvStats\"\b\x8a\xb2\x19\x04\b\x03\x10\x042\xe1\x02\n" +
 	"\x06Leases\x12B\n" +
 	"\aAcquire\x12\x16.meshd.v1.LeaseRequest\x1a\x13.meshd.v1.EnvStatus\"\n" +
 	"\x8a\xb2\x19\x06\b\x01\x10\x01(\x01\x12B\n" +
 	"\tHeartbeat\x12\x16.meshd.v1.LeaseRequest\x1a\x13.meshd.v1.EnvStatus\"\b\x8a\xb2\x19\x04\b\x01\x10\x01\x12B\n" +
 	"\aRelease\x12\x16.google.protobuf.Empty\x1a\x13.meshd.v1.EnvStatus\"\n" +
-	"\x8a\xb2\x19\x06\b\x01\x10\x01(\x01\x12F\n" +
+	"\x8a\xb2\x19\x06\b\x01\x10\x01(\x01\x12C\n" +
+	"\aEndHold\x12\x16.google.protobuf.Empty\x1a\x16.google.protobuf.Empty\"\b\x8a\xb2\x19\x04\b\x01\x10\x01\x12F\n" +
 	"\n" +
 	"EndSession\x12\x16.google.protobuf.Empty\x1a\x16.google.protobuf.Empty\"\b\x8a\xb2\x19\x04\b\x01\x10\x01B)Z'github.com/meshd-project/meshd/mesh/apib\x06proto3"
 
@@ -994,26 +1014,28 @@ var file_envs_proto_depIdxs = []int32{
 	10, // 24: meshd.v1.Leases.Acquire:input_type -> meshd.v1.LeaseRequest
 	10, // 25: meshd.v1.Leases.Heartbeat:input_type -> meshd.v1.LeaseRequest
 	17, // 26: meshd.v1.Leases.Release:input_type -> google.protobuf.Empty
-	17, // 27: meshd.v1.Leases.EndSession:input_type -> google.protobuf.Empty
-	4,  // 28: meshd.v1.Envs.Create:output_type -> meshd.v1.CreateEvent
-	6,  // 29: meshd.v1.Envs.List:output_type -> meshd.v1.EnvList
-	1,  // 30: meshd.v1.Envs.Resolve:output_type -> meshd.v1.EnvStatus
-	1,  // 31: meshd.v1.Envs.Get:output_type -> meshd.v1.EnvStatus
-	1,  // 32: meshd.v1.Envs.Select:output_type -> meshd.v1.EnvStatus
-	1,  // 33: meshd.v1.Envs.Edit:output_type -> meshd.v1.EnvStatus
-	1,  // 34: meshd.v1.Envs.Delete:output_type -> meshd.v1.EnvStatus
-	1,  // 35: meshd.v1.Envs.Undelete:output_type -> meshd.v1.EnvStatus
-	1,  // 36: meshd.v1.Lifecycle.Wake:output_type -> meshd.v1.EnvStatus
-	1,  // 37: meshd.v1.Lifecycle.Sleep:output_type -> meshd.v1.EnvStatus
-	1,  // 38: meshd.v1.Lifecycle.Stop:output_type -> meshd.v1.EnvStatus
-	1,  // 39: meshd.v1.Lifecycle.ColdReset:output_type -> meshd.v1.EnvStatus
-	11, // 40: meshd.v1.Lifecycle.Stats:output_type -> meshd.v1.EnvStats
-	1,  // 41: meshd.v1.Leases.Acquire:output_type -> meshd.v1.EnvStatus
-	1,  // 42: meshd.v1.Leases.Heartbeat:output_type -> meshd.v1.EnvStatus
-	1,  // 43: meshd.v1.Leases.Release:output_type -> meshd.v1.EnvStatus
-	17, // 44: meshd.v1.Leases.EndSession:output_type -> google.protobuf.Empty
-	28, // [28:45] is the sub-list for method output_type
-	11, // [11:28] is the sub-list for method input_type
+	17, // 27: meshd.v1.Leases.EndHold:input_type -> google.protobuf.Empty
+	17, // 28: meshd.v1.Leases.EndSession:input_type -> google.protobuf.Empty
+	4,  // 29: meshd.v1.Envs.Create:output_type -> meshd.v1.CreateEvent
+	6,  // 30: meshd.v1.Envs.List:output_type -> meshd.v1.EnvList
+	1,  // 31: meshd.v1.Envs.Resolve:output_type -> meshd.v1.EnvStatus
+	1,  // 32: meshd.v1.Envs.Get:output_type -> meshd.v1.EnvStatus
+	1,  // 33: meshd.v1.Envs.Select:output_type -> meshd.v1.EnvStatus
+	1,  // 34: meshd.v1.Envs.Edit:output_type -> meshd.v1.EnvStatus
+	1,  // 35: meshd.v1.Envs.Delete:output_type -> meshd.v1.EnvStatus
+	1,  // 36: meshd.v1.Envs.Undelete:output_type -> meshd.v1.EnvStatus
+	1,  // 37: meshd.v1.Lifecycle.Wake:output_type -> meshd.v1.EnvStatus
+	1,  // 38: meshd.v1.Lifecycle.Sleep:output_type -> meshd.v1.EnvStatus
+	1,  // 39: meshd.v1.Lifecycle.Stop:output_type -> meshd.v1.EnvStatus
+	1,  // 40: meshd.v1.Lifecycle.ColdReset:output_type -> meshd.v1.EnvStatus
+	11, // 41: meshd.v1.Lifecycle.Stats:output_type -> meshd.v1.EnvStats
+	1,  // 42: meshd.v1.Leases.Acquire:output_type -> meshd.v1.EnvStatus
+	1,  // 43: meshd.v1.Leases.Heartbeat:output_type -> meshd.v1.EnvStatus
+	1,  // 44: meshd.v1.Leases.Release:output_type -> meshd.v1.EnvStatus
+	17, // 45: meshd.v1.Leases.EndHold:output_type -> google.protobuf.Empty
+	17, // 46: meshd.v1.Leases.EndSession:output_type -> google.protobuf.Empty
+	29, // [29:47] is the sub-list for method output_type
+	11, // [11:29] is the sub-list for method input_type
 	11, // [11:11] is the sub-list for extension type_name
 	11, // [11:11] is the sub-list for extension extendee
 	0,  // [0:11] is the sub-list for field type_name

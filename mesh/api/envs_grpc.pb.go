@@ -671,6 +671,7 @@ const (
 	Leases_Acquire_FullMethodName    = "/meshd.v1.Leases/Acquire"
 	Leases_Heartbeat_FullMethodName  = "/meshd.v1.Leases/Heartbeat"
 	Leases_Release_FullMethodName    = "/meshd.v1.Leases/Release"
+	Leases_EndHold_FullMethodName    = "/meshd.v1.Leases/EndHold"
 	Leases_EndSession_FullMethodName = "/meshd.v1.Leases/EndSession"
 )
 
@@ -684,6 +685,8 @@ type LeasesClient interface {
 	Acquire(ctx context.Context, in *LeaseRequest, opts ...grpc.CallOption) (*EnvStatus, error)
 	Heartbeat(ctx context.Context, in *LeaseRequest, opts ...grpc.CallOption) (*EnvStatus, error)
 	Release(ctx context.Context, in *emptypb.Empty, opts ...grpc.CallOption) (*EnvStatus, error)
+	// EndHold gives up this connection's hold on one workspace.
+	EndHold(ctx context.Context, in *emptypb.Empty, opts ...grpc.CallOption) (*emptypb.Empty, error)
 	// EndSession gives up this connection's holds now rather than as it closes.
 	EndSession(ctx context.Context, in *emptypb.Empty, opts ...grpc.CallOption) (*emptypb.Empty, error)
 }
@@ -726,6 +729,16 @@ func (c *leasesClient) Release(ctx context.Context, in *emptypb.Empty, opts ...g
 	return out, nil
 }
 
+func (c *leasesClient) EndHold(ctx context.Context, in *emptypb.Empty, opts ...grpc.CallOption) (*emptypb.Empty, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(emptypb.Empty)
+	err := c.cc.Invoke(ctx, Leases_EndHold_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *leasesClient) EndSession(ctx context.Context, in *emptypb.Empty, opts ...grpc.CallOption) (*emptypb.Empty, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(emptypb.Empty)
@@ -746,6 +759,8 @@ type LeasesServer interface {
 	Acquire(context.Context, *LeaseRequest) (*EnvStatus, error)
 	Heartbeat(context.Context, *LeaseRequest) (*EnvStatus, error)
 	Release(context.Context, *emptypb.Empty) (*EnvStatus, error)
+	// EndHold gives up this connection's hold on one workspace.
+	EndHold(context.Context, *emptypb.Empty) (*emptypb.Empty, error)
 	// EndSession gives up this connection's holds now rather than as it closes.
 	EndSession(context.Context, *emptypb.Empty) (*emptypb.Empty, error)
 	mustEmbedUnimplementedLeasesServer()
@@ -766,6 +781,9 @@ func (UnimplementedLeasesServer) Heartbeat(context.Context, *LeaseRequest) (*Env
 }
 func (UnimplementedLeasesServer) Release(context.Context, *emptypb.Empty) (*EnvStatus, error) {
 	return nil, status.Error(codes.Unimplemented, "method Release not implemented")
+}
+func (UnimplementedLeasesServer) EndHold(context.Context, *emptypb.Empty) (*emptypb.Empty, error) {
+	return nil, status.Error(codes.Unimplemented, "method EndHold not implemented")
 }
 func (UnimplementedLeasesServer) EndSession(context.Context, *emptypb.Empty) (*emptypb.Empty, error) {
 	return nil, status.Error(codes.Unimplemented, "method EndSession not implemented")
@@ -845,6 +863,24 @@ func _Leases_Release_Handler(srv interface{}, ctx context.Context, dec func(inte
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Leases_EndHold_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(emptypb.Empty)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(LeasesServer).EndHold(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Leases_EndHold_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(LeasesServer).EndHold(ctx, req.(*emptypb.Empty))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _Leases_EndSession_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(emptypb.Empty)
 	if err := dec(in); err != nil {
@@ -881,6 +917,10 @@ var Leases_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Release",
 			Handler:    _Leases_Release_Handler,
+		},
+		{
+			MethodName: "EndHold",
+			Handler:    _Leases_EndHold_Handler,
 		},
 		{
 			MethodName: "EndSession",

@@ -1043,7 +1043,9 @@ type Batch struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Pieces []*Batch_Piece         `protobuf:"bytes,1,rep,name=pieces,proto3" json:"pieces,omitempty"`
 	// Set on the last one. A stream that ends without it was cut short.
-	Last          bool `protobuf:"varint,2,opt,name=last,proto3" json:"last,omitempty"`
+	Last bool `protobuf:"varint,2,opt,name=last,proto3" json:"last,omitempty"`
+	// In the last one: how many entries were of a kind that is not copied.
+	Skipped       uint64 `protobuf:"varint,3,opt,name=skipped,proto3" json:"skipped,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1090,6 +1092,13 @@ func (x *Batch) GetLast() bool {
 		return x.Last
 	}
 	return false
+}
+
+func (x *Batch) GetSkipped() uint64 {
+	if x != nil {
+		return x.Skipped
+	}
+	return 0
 }
 
 type UploadMessage struct {
@@ -1567,10 +1576,11 @@ const file_files_proto_rawDesc = "" +
 	"\x04text\x18\x03 \x01(\fR\x04text\"6\n" +
 	"\bPosition\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\fR\x04path\x12\x16\n" +
-	"\x06offset\x18\x02 \x01(\x03R\x06offset\"\xbf\x01\n" +
+	"\x06offset\x18\x02 \x01(\x03R\x06offset\"\xd9\x01\n" +
 	"\x05Batch\x12-\n" +
 	"\x06pieces\x18\x01 \x03(\v2\x15.meshd.v1.Batch.PieceR\x06pieces\x12\x12\n" +
-	"\x04last\x18\x02 \x01(\bR\x04last\x1as\n" +
+	"\x04last\x18\x02 \x01(\bR\x04last\x12\x18\n" +
+	"\askipped\x18\x03 \x01(\x04R\askipped\x1as\n" +
 	"\x05Piece\x12&\n" +
 	"\x04info\x18\x01 \x01(\v2\x12.meshd.v1.FileInfoR\x04info\x12\x16\n" +
 	"\x06offset\x18\x02 \x01(\x03R\x06offset\x12\x12\n" +

@@ -30,8 +30,10 @@ type HostedEnv struct {
 	Limits *Limits `protobuf:"bytes,2,opt,name=limits,proto3" json:"limits,omitempty"`
 	Disk   string  `protobuf:"bytes,3,opt,name=disk,proto3" json:"disk,omitempty"`
 	// Empty until the workspace first starts.
-	ImageDigest   string                 `protobuf:"bytes,4,opt,name=image_digest,json=imageDigest,proto3" json:"image_digest,omitempty"`
-	LastActive    *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=last_active,json=lastActive,proto3" json:"last_active,omitempty"`
+	ImageDigest string                 `protobuf:"bytes,4,opt,name=image_digest,json=imageDigest,proto3" json:"image_digest,omitempty"`
+	LastActive  *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=last_active,json=lastActive,proto3" json:"last_active,omitempty"`
+	// The mesh in which the owner's name has its meaning.
+	MeshId        string `protobuf:"bytes,6,opt,name=mesh_id,json=meshId,proto3" json:"mesh_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -101,18 +103,26 @@ func (x *HostedEnv) GetLastActive() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *HostedEnv) GetMeshId() string {
+	if x != nil {
+		return x.MeshId
+	}
+	return ""
+}
+
 var File_hosted_proto protoreflect.FileDescriptor
 
 const file_hosted_proto_rawDesc = "" +
 	"\n" +
-	"\fhosted.proto\x12\bmeshd.v1\x1a\x0fdirectory.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xca\x01\n" +
+	"\fhosted.proto\x12\bmeshd.v1\x1a\x0fdirectory.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe3\x01\n" +
 	"\tHostedEnv\x12\x1f\n" +
 	"\x03env\x18\x01 \x01(\v2\r.meshd.v1.EnvR\x03env\x12(\n" +
 	"\x06limits\x18\x02 \x01(\v2\x10.meshd.v1.LimitsR\x06limits\x12\x12\n" +
 	"\x04disk\x18\x03 \x01(\tR\x04disk\x12!\n" +
 	"\fimage_digest\x18\x04 \x01(\tR\vimageDigest\x12;\n" +
 	"\vlast_active\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
-	"lastActiveB)Z'github.com/meshd-project/meshd/mesh/apib\x06proto3"
+	"lastActive\x12\x17\n" +
+	"\amesh_id\x18\x06 \x01(\tR\x06meshIdB)Z'github.com/meshd-project/meshd/mesh/apib\x06proto3"
 
 var (
 	file_hosted_proto_rawDescOnce sync.Once

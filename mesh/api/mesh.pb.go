@@ -132,7 +132,6 @@ type NodeStatus struct {
 	Voter         bool                   `protobuf:"varint,2,opt,name=voter,proto3" json:"voter,omitempty"`
 	Leader        bool                   `protobuf:"varint,3,opt,name=leader,proto3" json:"leader,omitempty"`
 	Online        bool                   `protobuf:"varint,4,opt,name=online,proto3" json:"online,omitempty"`
-	Envs          uint32                 `protobuf:"varint,5,opt,name=envs,proto3" json:"envs,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -193,13 +192,6 @@ func (x *NodeStatus) GetOnline() bool {
 		return x.Online
 	}
 	return false
-}
-
-func (x *NodeStatus) GetEnvs() uint32 {
-	if x != nil {
-		return x.Envs
-	}
-	return 0
 }
 
 type PingRequest struct {
@@ -852,14 +844,13 @@ const file_mesh_proto_rawDesc = "" +
 	"\x05teams\x18\x05 \x03(\v2\x0e.meshd.v1.TeamR\x05teams\x12\x18\n" +
 	"\atailnet\x18\x06 \x01(\bR\atailnet\x12\x14\n" +
 	"\x05stale\x18\a \x01(\bR\x05stale\x12\x1c\n" +
-	"\ttolerance\x18\b \x01(\x05R\ttolerance\"\x8a\x01\n" +
+	"\ttolerance\x18\b \x01(\x05R\ttolerance\"v\n" +
 	"\n" +
 	"NodeStatus\x12\"\n" +
 	"\x04node\x18\x01 \x01(\v2\x0e.meshd.v1.NodeR\x04node\x12\x14\n" +
 	"\x05voter\x18\x02 \x01(\bR\x05voter\x12\x16\n" +
 	"\x06leader\x18\x03 \x01(\bR\x06leader\x12\x16\n" +
-	"\x06online\x18\x04 \x01(\bR\x06online\x12\x12\n" +
-	"\x04envs\x18\x05 \x01(\rR\x04envs\"!\n" +
+	"\x06online\x18\x04 \x01(\bR\x06online\"!\n" +
 	"\vPingRequest\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\"\x99\x01\n" +
 	"\tPingReply\x124\n" +

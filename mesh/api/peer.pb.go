@@ -67,6 +67,59 @@ func (x *LogIndex) GetIndex() uint64 {
 	return 0
 }
 
+type Committed struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Index uint64                 `protobuf:"varint,1,opt,name=index,proto3" json:"index,omitempty"`
+	// The workspace that the command was about, as it is afterwards.
+	Env           *Env `protobuf:"bytes,2,opt,name=env,proto3" json:"env,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Committed) Reset() {
+	*x = Committed{}
+	mi := &file_peer_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Committed) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Committed) ProtoMessage() {}
+
+func (x *Committed) ProtoReflect() protoreflect.Message {
+	mi := &file_peer_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Committed.ProtoReflect.Descriptor instead.
+func (*Committed) Descriptor() ([]byte, []int) {
+	return file_peer_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Committed) GetIndex() uint64 {
+	if x != nil {
+		return x.Index
+	}
+	return 0
+}
+
+func (x *Committed) GetEnv() *Env {
+	if x != nil {
+		return x.Env
+	}
+	return nil
+}
+
 // Quorum is one host's idea of who votes and who leads, by node id.
 type Quorum struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -78,7 +131,7 @@ type Quorum struct {
 
 func (x *Quorum) Reset() {
 	*x = Quorum{}
-	mi := &file_peer_proto_msgTypes[1]
+	mi := &file_peer_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -90,7 +143,7 @@ func (x *Quorum) String() string {
 func (*Quorum) ProtoMessage() {}
 
 func (x *Quorum) ProtoReflect() protoreflect.Message {
-	mi := &file_peer_proto_msgTypes[1]
+	mi := &file_peer_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -103,7 +156,7 @@ func (x *Quorum) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Quorum.ProtoReflect.Descriptor instead.
 func (*Quorum) Descriptor() ([]byte, []int) {
-	return file_peer_proto_rawDescGZIP(), []int{1}
+	return file_peer_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Quorum) GetLeader() string {
@@ -130,7 +183,7 @@ type Update struct {
 
 func (x *Update) Reset() {
 	*x = Update{}
-	mi := &file_peer_proto_msgTypes[2]
+	mi := &file_peer_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -142,7 +195,7 @@ func (x *Update) String() string {
 func (*Update) ProtoMessage() {}
 
 func (x *Update) ProtoReflect() protoreflect.Message {
-	mi := &file_peer_proto_msgTypes[2]
+	mi := &file_peer_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -155,7 +208,7 @@ func (x *Update) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Update.ProtoReflect.Descriptor instead.
 func (*Update) Descriptor() ([]byte, []int) {
-	return file_peer_proto_rawDescGZIP(), []int{2}
+	return file_peer_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Update) GetView() *View {
@@ -188,7 +241,7 @@ type PeerReport struct {
 
 func (x *PeerReport) Reset() {
 	*x = PeerReport{}
-	mi := &file_peer_proto_msgTypes[3]
+	mi := &file_peer_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -200,7 +253,7 @@ func (x *PeerReport) String() string {
 func (*PeerReport) ProtoMessage() {}
 
 func (x *PeerReport) ProtoReflect() protoreflect.Message {
-	mi := &file_peer_proto_msgTypes[3]
+	mi := &file_peer_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -213,7 +266,7 @@ func (x *PeerReport) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PeerReport.ProtoReflect.Descriptor instead.
 func (*PeerReport) Descriptor() ([]byte, []int) {
-	return file_peer_proto_rawDescGZIP(), []int{3}
+	return file_peer_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *PeerReport) GetConnected() []string {
@@ -261,7 +314,7 @@ type Whereabouts struct {
 
 func (x *Whereabouts) Reset() {
 	*x = Whereabouts{}
-	mi := &file_peer_proto_msgTypes[4]
+	mi := &file_peer_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -273,7 +326,7 @@ func (x *Whereabouts) String() string {
 func (*Whereabouts) ProtoMessage() {}
 
 func (x *Whereabouts) ProtoReflect() protoreflect.Message {
-	mi := &file_peer_proto_msgTypes[4]
+	mi := &file_peer_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -286,7 +339,7 @@ func (x *Whereabouts) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Whereabouts.ProtoReflect.Descriptor instead.
 func (*Whereabouts) Descriptor() ([]byte, []int) {
-	return file_peer_proto_rawDescGZIP(), []int{4}
+	return file_peer_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Whereabouts) GetId() string {
@@ -312,7 +365,7 @@ type InspectRequest struct {
 
 func (x *InspectRequest) Reset() {
 	*x = InspectRequest{}
-	mi := &file_peer_proto_msgTypes[5]
+	mi := &file_peer_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -324,7 +377,7 @@ func (x *InspectRequest) String() string {
 func (*InspectRequest) ProtoMessage() {}
 
 func (x *InspectRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_peer_proto_msgTypes[5]
+	mi := &file_peer_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -337,7 +390,7 @@ func (x *InspectRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InspectRequest.ProtoReflect.Descriptor instead.
 func (*InspectRequest) Descriptor() ([]byte, []int) {
-	return file_peer_proto_rawDescGZIP(), []int{5}
+	return file_peer_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *InspectRequest) GetIds() []string {
@@ -362,7 +415,7 @@ type InviteToken struct {
 
 func (x *InviteToken) Reset() {
 	*x = InviteToken{}
-	mi := &file_peer_proto_msgTypes[6]
+	mi := &file_peer_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -374,7 +427,7 @@ func (x *InviteToken) String() string {
 func (*InviteToken) ProtoMessage() {}
 
 func (x *InviteToken) ProtoReflect() protoreflect.Message {
-	mi := &file_peer_proto_msgTypes[6]
+	mi := &file_peer_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -387,7 +440,7 @@ func (x *InviteToken) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InviteToken.ProtoReflect.Descriptor instead.
 func (*InviteToken) Descriptor() ([]byte, []int) {
-	return file_peer_proto_rawDescGZIP(), []int{6}
+	return file_peer_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *InviteToken) GetSecret() []byte {
@@ -436,7 +489,7 @@ type EnrolRequest struct {
 
 func (x *EnrolRequest) Reset() {
 	*x = EnrolRequest{}
-	mi := &file_peer_proto_msgTypes[7]
+	mi := &file_peer_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -448,7 +501,7 @@ func (x *EnrolRequest) String() string {
 func (*EnrolRequest) ProtoMessage() {}
 
 func (x *EnrolRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_peer_proto_msgTypes[7]
+	mi := &file_peer_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -461,7 +514,7 @@ func (x *EnrolRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EnrolRequest.ProtoReflect.Descriptor instead.
 func (*EnrolRequest) Descriptor() ([]byte, []int) {
-	return file_peer_proto_rawDescGZIP(), []int{7}
+	return file_peer_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *EnrolRequest) GetSecret() []byte {
@@ -487,7 +540,7 @@ type EnrolReply struct {
 
 func (x *EnrolReply) Reset() {
 	*x = EnrolReply{}
-	mi := &file_peer_proto_msgTypes[8]
+	mi := &file_peer_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -499,7 +552,7 @@ func (x *EnrolReply) String() string {
 func (*EnrolReply) ProtoMessage() {}
 
 func (x *EnrolReply) ProtoReflect() protoreflect.Message {
-	mi := &file_peer_proto_msgTypes[8]
+	mi := &file_peer_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -512,7 +565,7 @@ func (x *EnrolReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EnrolReply.ProtoReflect.Descriptor instead.
 func (*EnrolReply) Descriptor() ([]byte, []int) {
-	return file_peer_proto_rawDescGZIP(), []int{8}
+	return file_peer_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *EnrolReply) GetUpdate() *Update {
@@ -532,7 +585,10 @@ const file_peer_proto_rawDesc = "" +
 	"mesh.proto\x1a\n" +
 	"rule.proto\" \n" +
 	"\bLogIndex\x12\x14\n" +
-	"\x05index\x18\x01 \x01(\x04R\x05index\"8\n" +
+	"\x05index\x18\x01 \x01(\x04R\x05index\"B\n" +
+	"\tCommitted\x12\x14\n" +
+	"\x05index\x18\x01 \x01(\x04R\x05index\x12\x1f\n" +
+	"\x03env\x18\x02 \x01(\v2\r.meshd.v1.EnvR\x03env\"8\n" +
 	"\x06Quorum\x12\x16\n" +
 	"\x06leader\x18\x01 \x01(\tR\x06leader\x12\x16\n" +
 	"\x06voters\x18\x02 \x03(\tR\x06voters\"V\n" +
@@ -563,9 +619,9 @@ const file_peer_proto_rawDesc = "" +
 	"\x04node\x18\x02 \x01(\v2\x0e.meshd.v1.NodeR\x04node\"6\n" +
 	"\n" +
 	"EnrolReply\x12(\n" +
-	"\x06update\x18\x01 \x01(\v2\x10.meshd.v1.UpdateR\x06update2\x82\x02\n" +
-	"\x04Peer\x12:\n" +
-	"\aPropose\x12\x11.meshd.v1.Command\x1a\x12.meshd.v1.LogIndex\"\b\x8a\xb2\x19\x04\b\x01\x10\x02\x12A\n" +
+	"\x06update\x18\x01 \x01(\v2\x10.meshd.v1.UpdateR\x06update2\x83\x02\n" +
+	"\x04Peer\x12;\n" +
+	"\aPropose\x12\x11.meshd.v1.Command\x1a\x13.meshd.v1.Committed\"\b\x8a\xb2\x19\x04\b\x01\x10\x02\x12A\n" +
 	"\tReadIndex\x12\x16.google.protobuf.Empty\x1a\x12.meshd.v1.LogIndex\"\b\x8a\xb2\x19\x04\b\x01\x10\x02\x12:\n" +
 	"\x06Follow\x12\x12.meshd.v1.LogIndex\x1a\x10.meshd.v1.Update\"\b\x8a\xb2\x19\x04\b\x01\x10\x020\x01\x12?\n" +
 	"\x06Report\x12\x15.meshd.v1.Whereabouts\x1a\x14.meshd.v1.PeerReport\"\b\x8a\xb2\x19\x04\b\x01\x10\x022\x96\x01\n" +
@@ -591,59 +647,62 @@ func file_peer_proto_rawDescGZIP() []byte {
 	return file_peer_proto_rawDescData
 }
 
-var file_peer_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
+var file_peer_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
 var file_peer_proto_goTypes = []any{
 	(*LogIndex)(nil),            // 0: meshd.v1.LogIndex
-	(*Quorum)(nil),              // 1: meshd.v1.Quorum
-	(*Update)(nil),              // 2: meshd.v1.Update
-	(*PeerReport)(nil),          // 3: meshd.v1.PeerReport
-	(*Whereabouts)(nil),         // 4: meshd.v1.Whereabouts
-	(*InspectRequest)(nil),      // 5: meshd.v1.InspectRequest
-	(*InviteToken)(nil),         // 6: meshd.v1.InviteToken
-	(*EnrolRequest)(nil),        // 7: meshd.v1.EnrolRequest
-	(*EnrolReply)(nil),          // 8: meshd.v1.EnrolReply
-	(*View)(nil),                // 9: meshd.v1.View
-	(*durationpb.Duration)(nil), // 10: google.protobuf.Duration
-	(*Node)(nil),                // 11: meshd.v1.Node
-	(*Command)(nil),             // 12: meshd.v1.Command
-	(*emptypb.Empty)(nil),       // 13: google.protobuf.Empty
-	(*CreateRequest)(nil),       // 14: meshd.v1.CreateRequest
-	(*AuditRequest)(nil),        // 15: meshd.v1.AuditRequest
-	(*CreateEvent)(nil),         // 16: meshd.v1.CreateEvent
-	(*EnvList)(nil),             // 17: meshd.v1.EnvList
-	(*AuditList)(nil),           // 18: meshd.v1.AuditList
+	(*Committed)(nil),           // 1: meshd.v1.Committed
+	(*Quorum)(nil),              // 2: meshd.v1.Quorum
+	(*Update)(nil),              // 3: meshd.v1.Update
+	(*PeerReport)(nil),          // 4: meshd.v1.PeerReport
+	(*Whereabouts)(nil),         // 5: meshd.v1.Whereabouts
+	(*InspectRequest)(nil),      // 6: meshd.v1.InspectRequest
+	(*InviteToken)(nil),         // 7: meshd.v1.InviteToken
+	(*EnrolRequest)(nil),        // 8: meshd.v1.EnrolRequest
+	(*EnrolReply)(nil),          // 9: meshd.v1.EnrolReply
+	(*Env)(nil),                 // 10: meshd.v1.Env
+	(*View)(nil),                // 11: meshd.v1.View
+	(*durationpb.Duration)(nil), // 12: google.protobuf.Duration
+	(*Node)(nil),                // 13: meshd.v1.Node
+	(*Command)(nil),             // 14: meshd.v1.Command
+	(*emptypb.Empty)(nil),       // 15: google.protobuf.Empty
+	(*CreateRequest)(nil),       // 16: meshd.v1.CreateRequest
+	(*AuditRequest)(nil),        // 17: meshd.v1.AuditRequest
+	(*CreateEvent)(nil),         // 18: meshd.v1.CreateEvent
+	(*EnvList)(nil),             // 19: meshd.v1.EnvList
+	(*AuditList)(nil),           // 20: meshd.v1.AuditList
 }
 var file_peer_proto_depIdxs = []int32{
-	9,  // 0: meshd.v1.Update.view:type_name -> meshd.v1.View
-	1,  // 1: meshd.v1.Update.quorum:type_name -> meshd.v1.Quorum
-	10, // 2: meshd.v1.PeerReport.last_contact:type_name -> google.protobuf.Duration
-	4,  // 3: meshd.v1.PeerReport.hosts:type_name -> meshd.v1.Whereabouts
-	11, // 4: meshd.v1.InviteToken.hosts:type_name -> meshd.v1.Node
-	11, // 5: meshd.v1.EnrolRequest.node:type_name -> meshd.v1.Node
-	2,  // 6: meshd.v1.EnrolReply.update:type_name -> meshd.v1.Update
-	12, // 7: meshd.v1.Peer.Propose:input_type -> meshd.v1.Command
-	13, // 8: meshd.v1.Peer.ReadIndex:input_type -> google.protobuf.Empty
-	0,  // 9: meshd.v1.Peer.Follow:input_type -> meshd.v1.LogIndex
-	4,  // 10: meshd.v1.Peer.Report:input_type -> meshd.v1.Whereabouts
-	14, // 11: meshd.v1.Hosting.Provision:input_type -> meshd.v1.CreateRequest
-	5,  // 12: meshd.v1.Hosting.Inspect:input_type -> meshd.v1.InspectRequest
-	15, // 13: meshd.v1.Auditing.Records:input_type -> meshd.v1.AuditRequest
-	7,  // 14: meshd.v1.Enrolment.Enrol:input_type -> meshd.v1.EnrolRequest
-	0,  // 15: meshd.v1.Enrolment.Standing:input_type -> meshd.v1.LogIndex
-	0,  // 16: meshd.v1.Peer.Propose:output_type -> meshd.v1.LogIndex
-	0,  // 17: meshd.v1.Peer.ReadIndex:output_type -> meshd.v1.LogIndex
-	2,  // 18: meshd.v1.Peer.Follow:output_type -> meshd.v1.Update
-	3,  // 19: meshd.v1.Peer.Report:output_type -> meshd.v1.PeerReport
-	16, // 20: meshd.v1.Hosting.Provision:output_type -> meshd.v1.CreateEvent
-	17, // 21: meshd.v1.Hosting.Inspect:output_type -> meshd.v1.EnvList
-	18, // 22: meshd.v1.Auditing.Records:output_type -> meshd.v1.AuditList
-	8,  // 23: meshd.v1.Enrolment.Enrol:output_type -> meshd.v1.EnrolReply
-	13, // 24: meshd.v1.Enrolment.Standing:output_type -> google.protobuf.Empty
-	16, // [16:25] is the sub-list for method output_type
-	7,  // [7:16] is the sub-list for method input_type
-	7,  // [7:7] is the sub-list for extension type_name
-	7,  // [7:7] is the sub-list for extension extendee
-	0,  // [0:7] is the sub-list for field type_name
+	10, // 0: meshd.v1.Committed.env:type_name -> meshd.v1.Env
+	11, // 1: meshd.v1.Update.view:type_name -> meshd.v1.View
+	2,  // 2: meshd.v1.Update.quorum:type_name -> meshd.v1.Quorum
+	12, // 3: meshd.v1.PeerReport.last_contact:type_name -> google.protobuf.Duration
+	5,  // 4: meshd.v1.PeerReport.hosts:type_name -> meshd.v1.Whereabouts
+	13, // 5: meshd.v1.InviteToken.hosts:type_name -> meshd.v1.Node
+	13, // 6: meshd.v1.EnrolRequest.node:type_name -> meshd.v1.Node
+	3,  // 7: meshd.v1.EnrolReply.update:type_name -> meshd.v1.Update
+	14, // 8: meshd.v1.Peer.Propose:input_type -> meshd.v1.Command
+	15, // 9: meshd.v1.Peer.ReadIndex:input_type -> google.protobuf.Empty
+	0,  // 10: meshd.v1.Peer.Follow:input_type -> meshd.v1.LogIndex
+	5,  // 11: meshd.v1.Peer.Report:input_type -> meshd.v1.Whereabouts
+	16, // 12: meshd.v1.Hosting.Provision:input_type -> meshd.v1.CreateRequest
+	6,  // 13: meshd.v1.Hosting.Inspect:input_type -> meshd.v1.InspectRequest
+	17, // 14: meshd.v1.Auditing.Records:input_type -> meshd.v1.AuditRequest
+	8,  // 15: meshd.v1.Enrolment.Enrol:input_type -> meshd.v1.EnrolRequest
+	0,  // 16: meshd.v1.Enrolment.Standing:input_type -> meshd.v1.LogIndex
+	1,  // 17: meshd.v1.Peer.Propose:output_type -> meshd.v1.Committed
+	0,  // 18: meshd.v1.Peer.ReadIndex:output_type -> meshd.v1.LogIndex
+	3,  // 19: meshd.v1.Peer.Follow:output_type -> meshd.v1.Update
+	4,  // 20: meshd.v1.Peer.Report:output_type -> meshd.v1.PeerReport
+	18, // 21: meshd.v1.Hosting.Provision:output_type -> meshd.v1.CreateEvent
+	19, // 22: meshd.v1.Hosting.Inspect:output_type -> meshd.v1.EnvList
+	20, // 23: meshd.v1.Auditing.Records:output_type -> meshd.v1.AuditList
+	9,  // 24: meshd.v1.Enrolment.Enrol:output_type -> meshd.v1.EnrolReply
+	15, // 25: meshd.v1.Enrolment.Standing:output_type -> google.protobuf.Empty
+	17, // [17:26] is the sub-list for method output_type
+	8,  // [8:17] is the sub-list for method input_type
+	8,  // [8:8] is the sub-list for extension type_name
+	8,  // [8:8] is the sub-list for extension extendee
+	0,  // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_peer_proto_init() }
@@ -661,7 +720,7 @@ func file_peer_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_peer_proto_rawDesc), len(file_peer_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   9,
+			NumMessages:   10,
 			NumExtensions: 0,
 			NumServices:   4,
 		},

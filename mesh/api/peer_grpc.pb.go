@@ -33,7 +33,7 @@ const (
 // Peer is what nodes ask of hosts about the log.
 type PeerClient interface {
 	// Propose commits a command as the calling node. Only the leader accepts it.
-	Propose(ctx context.Context, in *Command, opts ...grpc.CallOption) (*LogIndex, error)
+	Propose(ctx context.Context, in *Command, opts ...grpc.CallOption) (*Committed, error)
 	// ReadIndex is the leader's applied index, once a quorum confirms that it leads.
 	ReadIndex(ctx context.Context, in *emptypb.Empty, opts ...grpc.CallOption) (*LogIndex, error)
 	// Follow streams the caller's view of the directory, from an index on.
@@ -50,9 +50,9 @@ func NewPeerClient(cc grpc.ClientConnInterface) PeerClient {
 	return &peerClient{cc}
 }
 
-func (c *peerClient) Propose(ctx context.Context, in *Command, opts ...grpc.CallOption) (*LogIndex, error) {
+func (c *peerClient) Propose(ctx context.Context, in *Command, opts ...grpc.CallOption) (*Committed, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
-	out := new(LogIndex)
+	out := new(Committed)
 	err := c.cc.Invoke(ctx, Peer_Propose_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
@@ -106,7 +106,7 @@ func (c *peerClient) Report(ctx context.Context, in *Whereabouts, opts ...grpc.C
 // Peer is what nodes ask of hosts about the log.
 type PeerServer interface {
 	// Propose commits a command as the calling node. Only the leader accepts it.
-	Propose(context.Context, *Command) (*LogIndex, error)
+	Propose(context.Context, *Command) (*Committed, error)
 	// ReadIndex is the leader's applied index, once a quorum confirms that it leads.
 	ReadIndex(context.Context, *emptypb.Empty) (*LogIndex, error)
 	// Follow streams the caller's view of the directory, from an index on.
@@ -123,7 +123,7 @@ type PeerServer interface {
 // pointer dereference when methods are called.
 type UnimplementedPeerServer struct{}
 
-func (UnimplementedPeerServer) Propose(context.Context, *Command) (*LogIndex, error) {
+func (UnimplementedPeerServer) Propose(context.Context, *Command) (*Committed, error) {
 	return nil, status.Error(codes.Unimplemented, "method Propose not implemented")
 }
 func (UnimplementedPeerServer) ReadIndex(context.Context, *emptypb.Empty) (*LogIndex, error) {

@@ -16,6 +16,8 @@ type Method struct {
 	Name string
 	// Unary methods take one message and answer with one.
 	Unary bool
+	// Input describes the request.
+	Input protoreflect.MessageDescriptor
 }
 
 var methods sync.Map
@@ -35,7 +37,7 @@ func Lookup(name string) (*Method, bool) {
 	if rule.GetRoute() == Route_ROUTE_UNSPECIFIED || rule.GetAccess() == Access_ACCESS_UNSPECIFIED {
 		return nil, false
 	}
-	m := &Method{Rule: rule, Name: name, Unary: !desc.IsStreamingClient() && !desc.IsStreamingServer()}
+	m := &Method{Rule: rule, Name: name, Input: desc.Input(), Unary: !desc.IsStreamingClient() && !desc.IsStreamingServer()}
 	methods.Store(name, m)
 	return m, true
 }

@@ -1109,7 +1109,11 @@ type Task struct {
 	Terminal   bool                   `protobuf:"varint,5,opt,name=terminal,proto3" json:"terminal,omitempty"`
 	StartedAt  *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=started_at,json=startedAt,proto3" json:"started_at,omitempty"`
 	// Absent while it runs.
-	Exit          *Exit `protobuf:"bytes,7,opt,name=exit,proto3" json:"exit,omitempty"`
+	Exit *Exit `protobuf:"bytes,7,opt,name=exit,proto3" json:"exit,omitempty"`
+	// The fencing token under which it started.
+	Token uint64 `protobuf:"varint,8,opt,name=token,proto3" json:"token,omitempty"`
+	// In a list: it has exited, and processes that it started have not.
+	Lingers       bool `protobuf:"varint,9,opt,name=lingers,proto3" json:"lingers,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1191,6 +1195,20 @@ func (x *Task) GetExit() *Exit {
 		return x.Exit
 	}
 	return nil
+}
+
+func (x *Task) GetToken() uint64 {
+	if x != nil {
+		return x.Token
+	}
+	return 0
+}
+
+func (x *Task) GetLingers() bool {
+	if x != nil {
+		return x.Lingers
+	}
+	return false
 }
 
 type Exit struct {
@@ -1640,7 +1658,7 @@ const file_tasks_proto_rawDesc = "" +
 	"\x04head\x18\x01 \x01(\v2\x0e.meshd.v1.SpanR\x04head\x12\"\n" +
 	"\x04tail\x18\x02 \x01(\v2\x0e.meshd.v1.SpanR\x04tail\x12\x12\n" +
 	"\x04size\x18\x03 \x01(\x04R\x04size\x12\x14\n" +
-	"\x05lines\x18\x04 \x01(\x04R\x05lines\"\xe3\x01\n" +
+	"\x05lines\x18\x04 \x01(\x04R\x05lines\"\x93\x02\n" +
 	"\x04Task\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x18\n" +
 	"\acommand\x18\x02 \x01(\tR\acommand\x12\x16\n" +
@@ -1651,7 +1669,9 @@ const file_tasks_proto_rawDesc = "" +
 	"\bterminal\x18\x05 \x01(\bR\bterminal\x129\n" +
 	"\n" +
 	"started_at\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\tstartedAt\x12\"\n" +
-	"\x04exit\x18\a \x01(\v2\x0e.meshd.v1.ExitR\x04exit\"\xb6\x01\n" +
+	"\x04exit\x18\a \x01(\v2\x0e.meshd.v1.ExitR\x04exit\x12\x14\n" +
+	"\x05token\x18\b \x01(\x04R\x05token\x12\x18\n" +
+	"\alingers\x18\t \x01(\bR\alingers\"\xb6\x01\n" +
 	"\x04Exit\x12\x12\n" +
 	"\x04code\x18\x01 \x01(\x05R\x04code\x12*\n" +
 	"\x05cause\x18\x02 \x01(\x0e2\x14.meshd.v1.Exit.CauseR\x05cause\"n\n" +

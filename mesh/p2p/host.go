@@ -172,10 +172,16 @@ func (h *Host) Connected() []string {
 	return ids
 }
 
-// Disconnect cuts the connection that carries a protocol, and every stream on it.
-func (h *Host) Disconnect(id string, p Protocol) {
+// IsConnected reports whether the connection that carries a protocol to a node is there.
+func (h *Host) IsConnected(id string, p Protocol) bool {
+	remote, err := peer.Decode(id)
+	return err == nil && h.lane(p).Connectedness(remote) == network.Connected
+}
+
+// Disconnect cuts every stream to and from a node.
+func (h *Host) Disconnect(id string) {
 	if remote, err := peer.Decode(id); err == nil {
-		_ = h.lane(p).ClosePeer(remote)
+		_, _ = h.main.ClosePeer(remote), h.raft.ClosePeer(remote)
 	}
 }
 

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
+	"strings"
 	"time"
 
 	"tailscale.com/envknob"
@@ -155,4 +156,27 @@ func (n *Network) WhoIs(ctx context.Context, addr string) (Person, error) {
 func (n *Network) Self(ctx context.Context) (Person, error) {
 	ip, _ := n.server.TailscaleIPs()
 	return n.WhoIs(ctx, ip.String())
+}
+
+// Resolve turns NAME:PORT into the address of that machine on the tailnet, and of no other.
+func (n *Network) Resolve(ctx context.Context, addr string) (string, error) {
+	name, port, err := net.SplitHostPort(addr)
+	if err != nil {
+		return "", err
+	}
+	client, err := n.server.LocalClient()
+	if err != nil {
+		return "", err
+	}
+	status, err := client.Status(ctx)
+	if err != nil {
+		return "", err
+	}
+	for _, peer := range status.Peer {
+		named := strings.HasPrefix(strings.ToLower(peer.DNSName)+".", strings.ToLower(strings.TrimSuffix(name, "."))+".")
+		if len(peer.TailscaleIPs) > 0 && (named || peer.TailscaleIPs[0].String() == name) {
+			return net.JoinHostPort(peer.TailscaleIPs[0].String(), port), nil
+		}
+	}
+	return "", errors.New("this machine sees none of that name")
 }

@@ -151,12 +151,24 @@ type cpuSample struct {
 	used time.Duration
 }
 
+// NeedsTending reports, cheaply, whether Tend may have something to do.
+func (w *Workspace) NeedsTending(idle time.Duration) bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.boot != nil && !w.boot.Alive() || w.quietFor(idle)
+}
+
+// quietFor needs the mutex.
+func (w *Workspace) quietFor(idle time.Duration) bool {
+	return w.boot != nil && !w.boot.frozen && w.calls == 0 && w.waking == nil && idle > 0 && time.Since(w.active) >= idle
+}
+
 // Tend removes a container that has ended, and freezes one that has been idle
 // for the given time. It is to be called every second or so.
 func (w *Workspace) Tend(ctx context.Context, idle time.Duration) error {
 	w.mu.Lock()
 	b, since, before := w.boot, w.active, w.cpu
-	quiet := b != nil && !b.frozen && w.calls == 0 && w.waking == nil && idle > 0 && time.Since(since) >= idle
+	quiet := w.quietFor(idle)
 	w.mu.Unlock()
 	if b != nil && !b.Alive() && w.changing.TryLock() {
 		defer w.changing.Unlock()

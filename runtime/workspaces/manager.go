@@ -161,8 +161,8 @@ func (m *Manager) forget(id string) error {
 
 // Create records a new workspace, on a started spare if one fits. The login
 // serves to pull its image, and is not stored.
-func (m *Manager) Create(env *api.Env, limits *api.Limits, login *api.RegistryLogin) (*Workspace, error) {
-	w := m.newWorkspace(&api.HostedEnv{Env: env, Limits: limits, Disk: api.NewID("disk"), LastActive: timestamppb.Now()})
+func (m *Manager) Create(meshID string, env *api.Env, limits *api.Limits, login *api.RegistryLogin) (*Workspace, error) {
+	w := m.newWorkspace(&api.HostedEnv{MeshId: meshID, Env: env, Limits: limits, Disk: api.NewID("disk"), LastActive: timestamppb.Now()})
 	w.login = login
 	if s := m.takeSpare(env.GetImage()); s != nil {
 		w.boot, w.record.Disk, w.record.ImageDigest = s.boot, s.boot.Disk(), s.digest

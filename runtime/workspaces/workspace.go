@@ -89,13 +89,13 @@ func (w *Workspace) save(change func(*api.HostedEnv)) error {
 }
 
 // Update stores the directory's word on the workspace. A new name or new limits apply from the next call.
-func (w *Workspace) Update(env *api.Env, limits *api.Limits) error {
-	if r := w.Record(); proto.Equal(r.GetEnv(), env) && proto.Equal(r.GetLimits(), limits) {
+func (w *Workspace) Update(meshID string, env *api.Env, limits *api.Limits) error {
+	if r := w.Record(); r.GetMeshId() == meshID && proto.Equal(r.GetEnv(), env) && proto.Equal(r.GetLimits(), limits) {
 		return nil
 	}
 	w.changing.Lock()
 	defer w.changing.Unlock()
-	err := w.save(func(r *api.HostedEnv) { r.Env, r.Limits = env, limits })
+	err := w.save(func(r *api.HostedEnv) { r.MeshId, r.Env, r.Limits = meshID, env, limits })
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.ready = false

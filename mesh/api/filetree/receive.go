@@ -93,6 +93,7 @@ func (r *Receiver) Write(batch *api.Batch) error {
 			return err
 		}
 	}
+	r.summary.Skipped = batch.GetSkipped()
 	if batch.GetLast() && r.file != nil {
 		return malformed("it ends inside a file")
 	}

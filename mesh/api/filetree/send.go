@@ -42,25 +42,24 @@ type sender struct {
 	emit    func(*api.Batch) error
 	pieces  []*api.Batch_Piece
 	buffer  []byte
-	summary api.Written
+	skipped uint64
 }
 
-// Send emits what is at name in dir, from a position on, and returns a summary
-// of all of it. It follows a symlink at name, within dir, and none beneath.
-// A batch is valid only during the call to emit.
-func Send(dir *os.Root, name string, from *api.Position, emit func(*api.Batch) error) (*api.Written, error) {
+// Send emits what is at name in dir, from a position on. It follows a symlink at
+// name, within dir, and none beneath. A batch is valid only during the call to emit.
+func Send(dir *os.Root, name string, from *api.Position, emit func(*api.Batch) error) error {
 	info, err := dir.Stat(name)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	s := &sender{emit: emit, buffer: make([]byte, 0, batchBytes), offset: from.GetOffset()}
 	if len(from.GetPath()) > 0 {
 		s.from = strings.Split(string(from.GetPath()), "/")
 	}
 	if err := s.entry(dir, name, ".", info); err != nil {
-		return nil, err
+		return err
 	}
-	return &s.summary, emit(&api.Batch{Pieces: s.pieces, Last: true})
+	return emit(&api.Batch{Pieces: s.pieces, Last: true, Skipped: s.skipped})
 }
 
 func (s *sender) add(piece *api.Batch_Piece) error {
@@ -82,15 +81,13 @@ func (s *sender) entry(dir *os.Root, name, rel string, info fs.FileInfo) error {
 		if rel == "." {
 			return &fs.PathError{Op: "copy", Path: name, Err: errors.New("not a regular file or a directory")}
 		}
-		s.summary.Skipped++
+		s.skipped++
 		return nil
 	}
-	s.summary.Files++
 	var offset int64
 	if s.from != nil {
 		switch order := slices.Compare(strings.Split(rel, "/"), s.from); {
 		case order < 0:
-			s.summary.Size += described.GetSize()
 			return nil
 		case order == 0:
 			offset = min(s.offset, described.GetSize())
@@ -148,7 +145,6 @@ func (s *sender) file(dir *os.Root, name string, described *api.FileInfo, offset
 			return err
 		}
 	}
-	s.summary.Size += offset
 	// A file that grows meanwhile is sent as it was. One with no size, as in /proc, is read to its end.
 	var content io.Reader = f
 	if described.GetSize() > 0 {
@@ -163,12 +159,8 @@ func (s *sender) file(dir *os.Root, name string, described *api.FileInfo, offset
 		}
 		piece.Data, s.buffer = room[:n], s.buffer[:len(s.buffer)+n]
 		hash.Write(piece.GetData())
-		s.summary.Size += int64(n)
 		if ended {
 			piece.Sha256 = hash.Sum(nil)
-			if string(described.GetPath()) == "." {
-				s.summary.Sha256 = piece.GetSha256()
-			}
 		}
 		if err := s.add(piece); err != nil || ended {
 			return err

@@ -21,18 +21,19 @@ import (
 	"github.com/meshd-project/meshd/runtime/guest/proc"
 )
 
-// resumes holds how far the uploads of trees came that were cut off.
-type resumes struct{ positions sync.Map }
+// resumes holds the receivers of trees whose uploads were cut off.
+type resumes struct{ receivers sync.Map }
 
-func (r *resumes) keep(id string, p *api.Position) {
-	r.positions.Store(id, p)
-	time.AfterFunc(2*api.ReattachWindow, func() { r.positions.CompareAndDelete(id, p) })
+func (r *resumes) keep(id string, receiver *filetree.Receiver) {
+	r.receivers.Store(id, receiver)
+	time.AfterFunc(2*api.ReattachWindow, func() { r.receivers.Delete(id) })
 }
 
-func (r *resumes) take(id string) *api.Position {
-	kept, _ := r.positions.LoadAndDelete(id)
-	p, _ := kept.(*api.Position)
-	return p
+func (r *resumes) take(id string) *filetree.Receiver {
+	if kept, ok := r.receivers.LoadAndDelete(id); ok {
+		return kept.(*filetree.Receiver)
+	}
+	return &filetree.Receiver{}
 }
 
 // openParent opens the directory that a resolved path is in, and returns its name there.
@@ -59,8 +60,7 @@ func (s *Service) Download(r *api.DownloadRequest, stream grpc.ServerStreamingSe
 		return err
 	}
 	defer dir.Close()
-	_, err = filetree.Send(dir, name, r.GetPosition(), stream.Send)
-	return err
+	return filetree.Send(dir, name, r.GetPosition(), stream.Send)
 }
 
 // destination is where an upload goes, as cp has it: into a directory that exists, else to the path itself.
@@ -103,18 +103,17 @@ func (s *Service) Upload(stream grpc.BidiStreamingServer[api.UploadMessage, api.
 		return err
 	}
 	defer dir.Close()
-	receiver := &filetree.Receiver{Dir: dir, Name: name, Mode: open.Mode, Owner: func(replaced fs.FileInfo) (int, int) {
+	receiver := s.resumes.take(open.GetResume())
+	receiver.Dir, receiver.Name, receiver.Mode = dir, name, open.Mode
+	receiver.Owner = func(replaced fs.FileInfo) (int, int) {
 		if replaced == nil {
 			return u.UID, u.GID
 		}
 		stat := replaced.Sys().(*syscall.Stat_t)
 		return int(stat.Uid), int(stat.Gid)
-	}}
+	}
 	reply := &api.UploadReply{Path: printable(path), Resume: api.NewID("upload"), Position: receiver.Position(open.GetSource())}
 	tree := open.GetSource().GetType() == api.FileInfo_TYPE_DIRECTORY
-	if tree {
-		reply.Position = s.resumes.take(open.GetResume())
-	}
 	err = stream.Send(reply)
 	for last := false; err == nil && !last; {
 		var message *api.UploadMessage
@@ -125,7 +124,7 @@ func (s *Service) Upload(stream grpc.BidiStreamingServer[api.UploadMessage, api.
 	receiver.Pause()
 	switch {
 	case err != nil && tree:
-		s.resumes.keep(reply.GetResume(), receiver.Position(open.GetSource()))
+		s.resumes.keep(reply.GetResume(), receiver)
 	case tree:
 		err = SyncAll()
 	case err == nil:

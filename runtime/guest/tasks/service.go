@@ -147,15 +147,17 @@ func (s *Service) Control(ctx context.Context, r *api.ControlRequest) (*api.Task
 	})
 }
 
-// List implements api.TasksServer. It leaves out plain commands that have finished.
+// List implements api.TasksServer. It leaves out plain commands of which nothing runs.
 func (s *Service) List(context.Context, *emptypb.Empty) (*api.TaskList, error) {
 	list := &api.TaskList{}
 	for _, t := range s.table.all() {
 		t.mu.Lock()
-		if t.exit == nil || t.background || t.terminal != nil {
-			list.Items = append(list.Items, t.describe())
-		}
+		item := t.describe()
 		t.mu.Unlock()
+		item.Lingers = item.GetExit() != nil && t.group != "" && t.group.Populated()
+		if item.GetExit() == nil || item.GetBackground() || item.GetTerminal() || item.GetLingers() {
+			list.Items = append(list.Items, item)
+		}
 	}
 	return list, nil
 }

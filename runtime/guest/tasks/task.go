@@ -146,7 +146,7 @@ func (t *task) ended() bool {
 func (t *task) describe() *api.Task {
 	return &api.Task{
 		Id: t.id, Command: t.command, Member: t.member, Background: t.background,
-		Terminal: t.terminal != nil, StartedAt: timestamppb.New(t.startedAt), Exit: t.exit,
+		Terminal: t.terminal != nil, StartedAt: timestamppb.New(t.startedAt), Exit: t.exit, Token: t.token,
 	}
 }
 

@@ -1,0 +1,69 @@
+PREFIX ?= /usr/local
+PROGRAMS := meshd meshctl meshd-guest meshd-shim
+
+export CGO_ENABLED := 0
+export GOFLAGS := $(GOFLAGS) -trimpath
+
+SUDO := scripts/as-root
+TOOLS := bin/tools
+IMAGE_SOURCES := $(wildcard runtime/images/debian/*)
+
+.PHONY: up build image install test soak lint generate demo clean
+
+## up: install what is missing, build, start a node and run a command in a first workspace
+up: build
+	@scripts/up
+
+## build: write the programs to bin/
+build:
+	go build -ldflags='-s -w' -o bin/ $(addprefix ./cli/,$(PROGRAMS))
+
+## image: write the default image to bin/base.tar
+image: bin/base.tar
+
+bin/base.tar: IMAGE_FLAGS :=
+bin/slim.tar: IMAGE_FLAGS := --bare --with=python3-minimal --with=sudo --with=procps
+bin/full.tar: IMAGE_FLAGS := --with=sqlite3 --with=python3-matplotlib --with=tmux
+bin/base.tar bin/slim.tar bin/full.tar: $(IMAGE_SOURCES) | build
+	@scripts/install-packages mmdebstrap debian-archive-keyring
+	$(SUDO) bin/meshd build-image $(IMAGE_FLAGS) $@
+
+## install: copy the programs to PREFIX/bin
+install: build
+	@as=; mkdir -p '$(DESTDIR)$(PREFIX)/bin' 2>/dev/null && test -w '$(DESTDIR)$(PREFIX)/bin' || as=$(SUDO); \
+	set -x; $$as install -D -m 755 -t '$(DESTDIR)$(PREFIX)/bin' $(addprefix bin/,$(PROGRAMS))
+
+## test: run every test; TESTFLAGS goes to go test, and PACKAGES narrows it
+test: build bin/slim.tar bin/full.tar
+	@scripts/test $(or $(PACKAGES),./...) $(TESTFLAGS)
+
+## soak: run the fault test for 1,000 faults; SEED repeats a run
+soak: build bin/slim.tar
+	@scripts/test ./cli/journeys -v -timeout=3h -run=TestLeasesUnderFaults -faults=$(or $(FAULTS),1000) $(if $(SEED),-seed=$(SEED))
+
+## lint: run the linters, and build for the other platforms
+lint: $(TOOLS)/golangci-lint
+	@scripts/install-packages shellcheck
+	$(TOOLS)/golangci-lint run ./...
+	go vet ./...
+	shellcheck .ci/run $(shell grep -rlE '^\#!/.*sh$$' scripts runtime)
+	@for platform in darwin/arm64 windows/amd64; do \
+		echo "build for $$platform"; \
+		GOOS=$${platform%/*} GOARCH=$${platform#*/} go build ./cli/meshd ./cli/meshctl || exit; \
+	done
+	GOARCH=arm64 go build -o /dev/null ./cli/meshd-guest
+
+## generate: write the Go code of the protobuf API
+generate: $(TOOLS)/buf $(TOOLS)/protoc-gen-go $(TOOLS)/protoc-gen-go-grpc
+	cd mesh/api && export PATH="$(CURDIR)/$(TOOLS):$$PATH" && buf format -w && buf generate
+
+$(TOOLS)/%: scripts/tools/go.mod
+	cd scripts/tools && go build -o ../../$@ $$(go list tool | grep '/$*$$')
+
+## demo: three nodes on this machine, a routed call and a lease handed over
+demo: build bin/slim.tar
+	@scripts/install-packages runc btrfs-progs iproute2
+	@$(SUDO) unshare --net scripts/demo
+
+clean:
+	rm -rf bin

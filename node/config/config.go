@@ -1,0 +1,154 @@
+// Package config is a node's state directory: its lock, its format version,
+// and the settings that are remembered from one start to the next.
+package config
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"io/fs"
+	"net"
+	"net/url"
+	"os"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/tailscale/hujson"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+	"tailscale.com/atomicfile"
+
+	"github.com/meshd-project/meshd/leases/state"
+	"github.com/meshd-project/meshd/mesh/api/fault"
+	"github.com/meshd-project/meshd/mesh/statedir"
+)
+
+const (
+	file = "config.json"
+	// DefaultPort is where hosts listen, on the machine's network or the tailnet.
+	DefaultPort = "7420"
+)
+
+// Config is the settings. A field that is not set takes its default.
+type Config struct {
+	Name        string `json:"name,omitempty"`
+	Listen      string `json:"listen,omitempty"`
+	Tailnet     bool   `json:"tailnet,omitempty"`
+	LoginServer string `json:"login_server,omitempty"`
+	// SystemTailscale means that a device reaches the tailnet through the machine's own Tailscale.
+	SystemTailscale bool     `json:"system_tailscale,omitempty"`
+	Storage         string   `json:"storage,omitempty"`
+	BaseImage       string   `json:"base_image,omitempty"`
+	HoldTTL         Duration `json:"hold_ttl,omitempty"`
+	HoldIdle        Duration `json:"hold_idle,omitempty"`
+	// Operator is the user, besides root, who may use the node's socket.
+	Operator int `json:"operator_uid,omitempty"`
+}
+
+// Duration is written as 30s or 5m.
+type Duration time.Duration
+
+// MarshalText implements encoding.TextMarshaler.
+func (d Duration) MarshalText() ([]byte, error) { return []byte(time.Duration(d).String()), nil }
+
+// UnmarshalText implements encoding.TextUnmarshaler.
+func (d *Duration) UnmarshalText(text []byte) error {
+	parsed, err := time.ParseDuration(string(text))
+	*d = Duration(parsed)
+	return err
+}
+
+func read(dir statedir.Dir) (*hujson.Value, error) {
+	data, err := os.ReadFile(dir.Join(file))
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	if data, _, _ = transform.Bytes(unicode.BOMOverride(transform.Nop), data); len(bytes.TrimSpace(data)) == 0 {
+		data = []byte("{\n}\n")
+	}
+	parsed, err := hujson.Parse(data)
+	return &parsed, unreadable(dir, err)
+}
+
+func unreadable(dir statedir.Dir, err error) error {
+	if err == nil {
+		return nil
+	}
+	return fault.New(fault.Setup, "cannot read %s: %v", dir.Join(file), err).Fix("correct it; docs/configuration.md lists its keys")
+}
+
+// Load reads the settings: JSON, in which comments and trailing commas are allowed.
+func Load(dir statedir.Dir) (c Config, err error) {
+	parsed, err := read(dir)
+	if err != nil {
+		return c, err
+	}
+	parsed.Standardize()
+	decoder := json.NewDecoder(bytes.NewReader(parsed.Pack()))
+	decoder.DisallowUnknownFields()
+	err = unreadable(dir, decoder.Decode(&c))
+	return c, err
+}
+
+// Save stores the settings that have changed, and keeps the file's comments.
+func Save(dir statedir.Dir, c Config) error {
+	old, err := Load(dir)
+	if err != nil || old == c {
+		return err
+	}
+	type operation struct {
+		Op    string          `json:"op"`
+		Path  string          `json:"path"`
+		Value json.RawMessage `json:"value,omitempty"`
+	}
+	var patch []operation
+	before, after := fields(old), fields(c)
+	for key, value := range after {
+		if !bytes.Equal(before[key], value) {
+			patch = append(patch, operation{"add", "/" + key, value})
+		}
+	}
+	parsed, err := read(dir)
+	if err != nil {
+		return err
+	}
+	for key := range before {
+		if after[key] == nil && parsed.Find("/"+key) != nil {
+			patch = append(patch, operation{Op: "remove", Path: "/" + key})
+		}
+	}
+	slices.SortFunc(patch, func(a, b operation) int { return bytes.Compare([]byte(a.Path), []byte(b.Path)) })
+	encoded, err := json.Marshal(patch)
+	if err := errors.Join(err, parsed.Patch(encoded)); err != nil {
+		return err
+	}
+	parsed.Format()
+	return atomicfile.WriteFile(dir.Join(file), parsed.Pack(), 0o600)
+}
+
+func fields(c Config) (byKey map[string]json.RawMessage) {
+	// Neither can fail on a Config.
+	data, _ := json.Marshal(c) //nolint:errchkjson
+	_ = json.Unmarshal(data, &byKey)
+	return byKey
+}
+
+// Check refuses settings that cannot work.
+func (c Config) Check() error {
+	if _, port, err := net.SplitHostPort(c.Listen); c.Listen != "" {
+		if n, portErr := strconv.ParseUint(port, 10, 16); err != nil || portErr != nil || n == 0 {
+			return fault.New(fault.Invalid, "%q is not an address to listen on", c.Listen).Fix("write HOST:PORT, such as 0.0.0.0:%s", DefaultPort)
+		}
+	}
+	if u, err := url.Parse(c.LoginServer); c.LoginServer != "" && (err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https") {
+		return fault.New(fault.Invalid, "%q is not a login server's URL", c.LoginServer).Fix("start it with https://")
+	}
+	if kinds := []string{"auto", "btrfs", "dir"}; c.Storage != "" && !slices.Contains(kinds, c.Storage) {
+		return fault.Unknown(fault.Invalid, "kind of storage", c.Storage, kinds, "use auto, btrfs or dir")
+	}
+	if ttl := time.Duration(c.HoldTTL); ttl != 0 && (ttl < state.MinTTL || ttl > state.MaxTTL) || c.HoldIdle < 0 {
+		return fault.New(fault.Invalid, "--hold-ttl or --hold-idle is out of range").Fix("give each between 1s and 168h")
+	}
+	return fault.CheckName("node", c.Name)
+}

@@ -1,0 +1,96 @@
+//go:build linux
+
+// Package hosting joins a host's workspaces to the mesh: it serves the API's
+// host side, and keeps workspaces and the directory in step.
+package hosting
+
+import (
+	"context"
+	"sync"
+
+	"google.golang.org/grpc"
+
+	"github.com/meshd-project/meshd/mesh/api"
+	"github.com/meshd-project/meshd/mesh/api/fault"
+	"github.com/meshd-project/meshd/node/directory"
+	"github.com/meshd-project/meshd/runtime/workspaces"
+)
+
+// Host is this node's workspaces, as the mesh sees them.
+type Host struct {
+	dir     *directory.Directory
+	manager *workspaces.Manager
+
+	mu sync.Mutex
+	// tended has an entry for each workspace that is being created or has been reconciled.
+	tended map[string]*tending
+}
+
+// New returns the host, and registers its services.
+func New(dir *directory.Directory, manager *workspaces.Manager, services grpc.ServiceRegistrar) *Host {
+	h := &Host{dir: dir, manager: manager, tended: map[string]*tending{}}
+	api.RegisterHostingServer(services, hostingService{h: h})
+	api.RegisterLifecycleServer(services, lifecycle{h: h})
+	api.RegisterImagesServer(services, imageService{h: h})
+	return h
+}
+
+// Env implements router.Host. The directory's word counts, and the host's own until there is one.
+func (h *Host) Env(id string) *api.Env {
+	w := h.manager.Get(id)
+	if w == nil {
+		return nil
+	}
+	if env := h.dir.Env(id); env != nil {
+		return env
+	}
+	if record := w.Record(); record.GetMeshId() == h.dir.Roster().GetMeshId() {
+		return record.GetEnv()
+	}
+	return nil
+}
+
+// Unregistered lists the workspaces that the directory lacks.
+func (h *Host) Unregistered() []*api.Env {
+	var envs []*api.Env
+	for _, w := range h.manager.All() {
+		if env := h.Env(w.ID); env != nil && h.dir.Env(w.ID) == nil && env.GetDeletedAt() == nil {
+			envs = append(envs, env)
+		}
+	}
+	return envs
+}
+
+func (h *Host) workspace(id string) (*workspaces.Workspace, error) {
+	if w := h.manager.Get(id); w != nil {
+		return w, nil
+	}
+	return nil, fault.New(fault.EnvNotFound, "workspace %s was deleted", id)
+}
+
+// Visit implements router.Host.
+func (h *Host) Visit(ctx context.Context, id string, use func(grpc.ClientConnInterface) error) error {
+	w, err := h.workspace(id)
+	if err != nil {
+		return err
+	}
+	// A call that follows a rename or an undelete has to find it applied.
+	if err := h.record(w); err != nil && w.Record().GetEnv().GetDeletedAt() != nil {
+		return err
+	}
+	visit, err := w.Enter(ctx)
+	if err != nil {
+		return err
+	}
+	defer visit.Leave()
+	return visit.Explain(use(visit.Guest))
+}
+
+func (h *Host) status(w *workspaces.Workspace) *api.EnvStatus {
+	s := w.Status()
+	if env := h.Env(w.ID); env != nil {
+		s.Env = env
+	}
+	s.NodeName = h.dir.Self().GetName()
+	return s
+}

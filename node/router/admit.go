@@ -1,0 +1,199 @@
+package router
+
+import (
+	"context"
+	"strings"
+	"sync"
+
+	"google.golang.org/grpc"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/meshd-project/meshd/leases/state"
+	"github.com/meshd-project/meshd/mesh/api"
+	"github.com/meshd-project/meshd/mesh/api/fault"
+	"github.com/meshd-project/meshd/node/audit"
+	"github.com/meshd-project/meshd/node/caller"
+)
+
+const maxCallID = 64
+
+// call is a call that this node is to serve.
+type call struct {
+	*api.Method
+	// from is the id that the connection's key proves.
+	from string
+	// local is true for a client of this node's own socket.
+	local bool
+	env   string
+	token uint64
+}
+
+// admit is the one chain before anything is served: who is calling, may they,
+// do they hold the lease. Then it wakes, serves and audits as the rule says.
+func (r *Router) admit(ctx context.Context, c call, stream grpc.ServerStream) (err error) {
+	c.env, c.token = api.HeaderEnv.Get(ctx), api.HeaderToken.Number(ctx)
+	index := api.HeaderIndex.Number(ctx)
+	if c.GetAccess() != api.Access_ACCESS_USER && !c.local {
+		r.Directory.CatchUp(ctx, index)
+	}
+	who, err := r.check(c)
+	// The grant, or the workspace itself, may be on its way here.
+	if err != nil && !c.local && r.Directory.Index() < index && r.Directory.CatchUp(ctx, index) {
+		who, err = r.check(c)
+	}
+	if c.GetChanges() && !c.local && r.Audit != nil && who.Node != nil {
+		record := &api.AuditRecord{
+			Time: timestamppb.Now(), Member: who.Member(), From: who.Node.GetName(), Action: audit.Action(c.Method),
+			EnvId: who.Env.GetId(), EnvName: who.Env.GetName(), EnvOwner: who.Env.GetOwner(),
+		}
+		defer func() {
+			if err != nil {
+				record.Failure = string(fault.From(err).Code)
+			}
+			r.Audit(record)
+		}()
+		if err == nil {
+			var start []byte
+			stream, start, err = peek(stream, audit.Peek)
+			record.Subject = audit.Subject(c.Input, start)
+		}
+	}
+	if err != nil {
+		return err
+	}
+	ctx, leave := r.admitted.enter(caller.With(ctx, who), func() error {
+		_, err := r.checkAccess(c)
+		return err
+	})
+	defer leave()
+	return r.serve(ctx, c, who, stream)
+}
+
+func (r *Router) check(c call) (caller.Caller, error) {
+	who, err := r.checkAccess(c)
+	if err != nil || !c.GetLease() || !who.Env.GetTeam() {
+		return who, err
+	}
+	// One holder is honoured: the newest that this host has applied.
+	if lease := who.Env.GetLease(); lease.GetHolder() != who.Member() {
+		return who, state.Held(who.Env)
+	} else if lease.GetToken() != c.token {
+		return who, fault.New(fault.LeaseNotHeld, "the call was made under another grant of the lease than its host knows").Fix("try again")
+	}
+	// A power cut must not bring back the former holder once this one has been served.
+	return who, r.Directory.Replica.Durable(c.token)
+}
+
+func (r *Router) checkAccess(c call) (caller.Caller, error) {
+	d := r.Directory
+	roster := d.Roster()
+	who := caller.Caller{ID: c.from, Node: roster.Node(c.from)}
+	// Raft goes on with a voter that was removed until it has handed over.
+	handingOver := strings.HasPrefix(c.Name, "/"+api.Peer_ServiceDesc.ServiceName+"/") &&
+		(who.Node != nil || c.Name == api.Peer_Report_FullMethodName && d.Links.Known(c.from))
+	switch {
+	case handingOver:
+		return who, nil
+	case c.local && c.GetAccess() == api.Access_ACCESS_LOCAL:
+		return who, nil
+	case who.Node == nil:
+		return who, state.NotMember()
+	case d.Self() == nil:
+		return who, fault.New(fault.NodeOffline, "the host has left the mesh")
+	}
+	switch c.GetAccess() {
+	case api.Access_ACCESS_MEMBER:
+		return who, nil
+	case api.Access_ACCESS_OPERATOR:
+		if who.Member() == d.Self().GetMember() || roster.IsAdmin(who.Member()) {
+			return who, nil
+		}
+		return who, fault.New(fault.NotAllowed, "only %s or an admin may do that on %s", d.Self().GetMember(), d.Self().GetName())
+	case api.Access_ACCESS_USER:
+		if r.Host != nil {
+			if env := r.Host.Env(c.env); env != nil && env.GetDeletedAt() == nil && roster.MayUse(who.Member(), env) {
+				who.Env = env
+				return who, nil
+			}
+		}
+		return who, fault.New(fault.EnvNotFound, "%s has no workspace %.64q that you may use", d.Self().GetName(), c.env).Fix("see `meshctl env list`")
+	default:
+		return who, fault.New(fault.NotAllowed, "%s is not for other nodes", c.Name)
+	}
+}
+
+func (r *Router) serve(ctx context.Context, c call, who caller.Caller, stream grpc.ServerStream) error {
+	serve := func(grpc.ClientConnInterface) error {
+		handle := r.handlers[c.Name]
+		if handle == nil {
+			return unsupported(c.Name)
+		}
+		return handle(api.WithContext(ctx, stream))
+	}
+	if c.GetRoute() == api.Route_ROUTE_GUEST {
+		id, boot := api.HeaderCall.Get(ctx), api.HeaderBoot.Get(ctx)
+		if len(id) > maxCallID {
+			return fault.New(fault.Invalid, "the call's id is over %d bytes long", maxCallID)
+		}
+		onward := api.HeaderMember.Set(api.HeaderBoot.Set(api.HeaderCall.Set(ctx, id), boot), who.Member())
+		if c.GetLease() && who.Env.GetTeam() {
+			onward = api.HeaderToken.SetNumber(onward, c.token)
+		}
+		serve = func(guest grpc.ClientConnInterface) error { return forward(onward, guest, c.Method, stream) }
+	}
+	if c.GetWakes() {
+		return r.Host.Visit(ctx, c.env, serve)
+	}
+	return serve(nil)
+}
+
+// admitted is the calls being served, each with the check that has to go on holding.
+type admitted struct {
+	mu    sync.Mutex
+	calls map[*admission]struct{}
+}
+
+type admission struct {
+	check func() error
+	end   context.CancelCauseFunc
+}
+
+func (a *admitted) enter(ctx context.Context, check func() error) (_ context.Context, leave func()) {
+	ctx, end := context.WithCancelCause(ctx)
+	entry := &admission{check, end}
+	a.mu.Lock()
+	if a.calls == nil {
+		a.calls = map[*admission]struct{}{}
+	}
+	a.calls[entry] = struct{}{}
+	a.mu.Unlock()
+	// The state may have changed since the call was checked, and before it was listed.
+	if err := check(); err != nil {
+		end(err)
+	}
+	return ctx, func() {
+		end(nil)
+		a.mu.Lock()
+		defer a.mu.Unlock()
+		delete(a.calls, entry)
+	}
+}
+
+// Revoke ends calls as soon as their callers lose access, until ctx ends.
+func (r *Router) Revoke(ctx context.Context) {
+	for {
+		changed := r.Directory.Changed()
+		r.admitted.mu.Lock()
+		for entry := range r.admitted.calls {
+			if err := entry.check(); err != nil {
+				entry.end(err)
+			}
+		}
+		r.admitted.mu.Unlock()
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return
+		}
+	}
+}

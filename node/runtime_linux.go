@@ -1,0 +1,71 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"os"
+
+	"github.com/meshd-project/meshd/mesh/statedir"
+	"github.com/meshd-project/meshd/node/hosting"
+	"github.com/meshd-project/meshd/runtime/disks"
+	"github.com/meshd-project/meshd/runtime/engine"
+	"github.com/meshd-project/meshd/runtime/workspaces"
+)
+
+// hostRuntime is nil on a device.
+type hostRuntime = *workspaces.Manager
+
+func runtimeOptions(dir statedir.Dir, storage, baseImage string) workspaces.Options {
+	if storage == "" {
+		storage = disks.Auto
+	}
+	return workspaces.Options{
+		Options: engine.Options{Dir: dir.Join(hostDir), RunDir: dir.RunDir(), Key: dir.Key()}, Storage: storage, BaseImage: baseImage,
+	}
+}
+
+func (n *node) checkRuntime() error { return workspaces.Check(runtimeOptions(n.Dir, "", "")) }
+
+func (n *node) openRuntime(context.Context) (err error) {
+	if !n.isHost {
+		return nil
+	}
+	if n.runtime, err = workspaces.Open(runtimeOptions(n.Dir, n.Config.Storage, n.Config.BaseImage)); err != nil {
+		return err
+	}
+	n.onClose(func() error {
+		// With nothing to keep running, as after a refused invite, nothing stays mounted either.
+		if len(n.runtime.All()) == 0 {
+			return n.runtime.Shutdown()
+		}
+		return n.runtime.Close()
+	})
+	return nil
+}
+
+func (n *node) attachRuntime() {
+	if n.isHost {
+		host := hosting.New(n.dir, n.runtime, n.router)
+		n.router.Host, n.dir.Unregistered = host, host.Unregistered
+		n.background(host.Run)
+	}
+}
+
+// StopWorkspaces stops every workspace of a node that is not running, and
+// leaves no process, mount, cgroup or loop device. The caller holds the lock.
+func StopWorkspaces(dir statedir.Dir) error {
+	if exists(dir.Join(hostDir)) {
+		options := runtimeOptions(dir, "", "")
+		if err := errors.Join(workspaces.Check(options), os.MkdirAll(dir.RunDir(), 0o711)); err != nil {
+			return err
+		}
+		manager, err := workspaces.Open(options)
+		if err != nil {
+			return err
+		}
+		if err := manager.Shutdown(); err != nil {
+			return err
+		}
+	}
+	return os.RemoveAll(dir.RunDir())
+}

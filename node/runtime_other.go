@@ -1,0 +1,20 @@
+//go:build !linux
+
+package node
+
+import (
+	"context"
+	"os"
+
+	"github.com/meshd-project/meshd/mesh/statedir"
+)
+
+// Only Linux has workspaces, so every node elsewhere is a device.
+type hostRuntime struct{}
+
+func (*node) checkRuntime() error               { return nil }
+func (*node) openRuntime(context.Context) error { return nil }
+func (*node) attachRuntime()                    {}
+
+// StopWorkspaces has only the socket's directory to remove.
+func StopWorkspaces(dir statedir.Dir) error { return os.RemoveAll(dir.RunDir()) }
