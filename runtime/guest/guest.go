@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/signal"
 	"runtime"
+	"runtime/debug"
 	"strings"
 	"time"
 
@@ -47,6 +48,10 @@ func Serve(user, dir string) error {
 	}
 	runtime.GOMAXPROCS(min(runtime.GOMAXPROCS(0), maxProcs))
 	unix.Umask(0o022)
+	// Nothing reads the guest's stderr, and the host would not trust it.
+	if log, err := os.OpenFile(layout.Dir+"/crash.log", os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o644); err == nil {
+		_ = errors.Join(debug.SetCrashOutput(log, debug.CrashOptions{}), log.Close())
+	}
 	// A stray `kill 1` must not end the workspace. Ignoring the signals would pass that on to every command.
 	signal.Notify(make(chan os.Signal, 1), unix.SIGTERM, unix.SIGINT, unix.SIGHUP, unix.SIGQUIT, unix.SIGABRT, unix.SIGPIPE)
 	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: layout.Socket})

@@ -142,11 +142,12 @@ func (s *Service) launch(t *task, r *api.StartRequest, c proc.Command) (wait fun
 			c.Argv = append(c.Argv, "-c", "--", r.GetShell())
 		}
 	}
-	if wait, err = s.launchProcess(t, r, c); err != nil {
+	finish, err := s.launchProcess(t, r, c)
+	if err != nil {
 		script.Remove()
 		return nil, err
 	}
-	return func() { wait(); script.Remove() }, nil
+	return func() { finish(); script.Remove() }, nil
 }
 
 func (s *Service) launchCode(t *task, language *code.Language, source *api.Code, c proc.Command) (wait func(), err error) {

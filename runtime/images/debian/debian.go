@@ -45,7 +45,7 @@ func Build(ctx context.Context, packages []string, scratch string, tarball io.Wr
 	}
 	defer os.RemoveAll(scratch)
 	cmd := exec.CommandContext(ctx, "mmdebstrap", "--mode=root", "--variant=apt", "--format=tar",
-		"--include="+strings.Join(packages, ","), `--customize-hook=chroot "$1" sh -c "$CUSTOMIZE"`,
+		"--include="+strings.Join(append([]string{"passwd"}, packages...), ","), `--customize-hook=chroot "$1" env -u TMPDIR sh -c "$CUSTOMIZE"`,
 		"--dpkgopt=path-exclude=/usr/share/doc/*", "--dpkgopt=path-include=/usr/share/doc/*/copyright",
 		"--dpkgopt=path-exclude=/usr/share/locale/*/LC_MESSAGES/*", suite, "-")
 	cmd.Env, cmd.Stdout = append(os.Environ(), "TMPDIR="+scratch, "CUSTOMIZE="+customize), tarball
@@ -60,13 +60,14 @@ func Build(ctx context.Context, packages []string, scratch string, tarball io.Wr
 	if err := cmd.Start(); err != nil {
 		return err
 	}
-	var cause string
+	var cause, previous string
 	for lines := bufio.NewScanner(messages); lines.Scan(); {
 		if step, ok := strings.CutPrefix(lines.Text(), "I: "); ok && strings.HasSuffix(step, "...") {
 			progress(strings.TrimSuffix(step, "..."))
 		} else if cause == "" && strings.HasPrefix(lines.Text(), "E: ") {
-			cause = lines.Text()
+			cause = previous + " " + lines.Text()
 		}
+		previous = lines.Text()
 	}
 	if err := cmd.Wait(); err != nil {
 		return fault.New(fault.Setup, "building the base image failed (%v) %s", err, cause).
