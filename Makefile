@@ -8,7 +8,7 @@ SUDO := scripts/as-root
 TOOLS := bin/tools
 IMAGE_SOURCES := $(wildcard runtime/images/debian/*)
 
-.PHONY: up build image install test soak lint generate demo clean
+.PHONY: up build image install test soak lint generate demo clean bin/meshd-skewed
 
 ## up: install what is missing, build, start a node and run a command in a first workspace
 up: build
@@ -22,7 +22,7 @@ build:
 image: bin/base.tar
 
 bin/base.tar: IMAGE_FLAGS :=
-bin/slim.tar: IMAGE_FLAGS := --bare --with=python3-minimal --with=sudo --with=procps
+bin/slim.tar: IMAGE_FLAGS := --bare --with=python3 --with=sudo --with=procps
 bin/full.tar: IMAGE_FLAGS := --with=sqlite3 --with=python3-matplotlib --with=tmux
 bin/base.tar bin/slim.tar bin/full.tar: $(IMAGE_SOURCES) | build
 	@scripts/install-packages mmdebstrap debian-archive-keyring
@@ -34,12 +34,15 @@ install: build
 	set -x; $$as install -D -m 755 -t '$(DESTDIR)$(PREFIX)/bin' $(addprefix bin/,$(PROGRAMS))
 
 ## test: run every test; TESTFLAGS goes to go test, and PACKAGES narrows it
-test: build bin/slim.tar bin/full.tar
+test: build bin/meshd-skewed bin/slim.tar bin/full.tar
 	@scripts/test $(or $(PACKAGES),./...) $(TESTFLAGS)
 
 ## soak: run the fault test for 1,000 faults; SEED repeats a run
-soak: build bin/slim.tar
+soak: build bin/meshd-skewed bin/slim.tar
 	@scripts/test ./cli/journeys -v -timeout=3h -run=TestLeasesUnderFaults -faults=$(or $(FAULTS),1000) $(if $(SEED),-seed=$(SEED))
+
+bin/meshd-skewed:
+	go build -ldflags='-s -w' -overlay=cli/journeys/testdata/skew/overlay.json -o $@ ./cli/meshd
 
 ## lint: run the linters, and build for the other platforms
 lint: $(TOOLS)/golangci-lint

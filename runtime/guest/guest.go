@@ -139,6 +139,6 @@ func (*guest) Halt(context.Context, *emptypb.Empty) (*emptypb.Empty, error) {
 
 // PrintEnviron is how a login shell reports its environment to the guest.
 func PrintEnviron() error {
-	_, err := os.NewFile(3, "environ").WriteString(strings.Join(os.Environ(), "\x00"))
+	_, err := os.Stdout.WriteString(strings.Join(os.Environ(), "\x00"))
 	return err
 }
