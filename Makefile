@@ -8,7 +8,7 @@ SUDO := scripts/as-root
 TOOLS := bin/tools
 IMAGE_SOURCES := $(wildcard runtime/images/debian/*)
 
-.PHONY: up build image install test soak lint generate demo clean bin/meshd-skewed
+.PHONY: up build image install test soak lint generate demo clean bin/meshd-skewed bin/meshd-guest-cgo
 
 ## up: install what is missing, build, start a node and run a command in a first workspace
 up: build
@@ -34,7 +34,7 @@ install: build
 	set -x; $$as install -D -m 755 -t '$(DESTDIR)$(PREFIX)/bin' $(addprefix bin/,$(PROGRAMS))
 
 ## test: run every test; TESTFLAGS goes to go test, and PACKAGES narrows it
-test: build bin/meshd-skewed bin/slim.tar bin/full.tar
+test: build bin/meshd-skewed bin/meshd-guest-cgo bin/slim.tar bin/full.tar
 	@scripts/test $(or $(PACKAGES),./...) $(TESTFLAGS)
 
 ## soak: run the fault test for 1,000 faults; SEED repeats a run
@@ -43,6 +43,10 @@ soak: build bin/meshd-skewed bin/slim.tar
 
 bin/meshd-skewed:
 	go build -ldflags='-s -w' -overlay=cli/journeys/testdata/skew/overlay.json -o $@ ./cli/meshd
+
+bin/meshd-guest-cgo:
+	@scripts/install-packages gcc libc6-dev
+	CGO_ENABLED=1 go build -o $@ ./cli/meshd-guest
 
 ## lint: run the linters, and build for the other platforms
 lint: $(TOOLS)/golangci-lint

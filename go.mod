@@ -3,6 +3,7 @@ module github.com/meshd-project/meshd
 go 1.26.8
 
 require (
+	github.com/anishathalye/porcupine v1.3.1
 	github.com/bmatcuk/doublestar/v4 v4.10.0
 	github.com/charmbracelet/x/vt v0.1.1
 	github.com/containerd/containerd/api v1.12.0

@@ -30,9 +30,13 @@ type (
 
 func (b *bridge) addTerminalTools() {
 	addIn(b, "shell_provide_input", destroys, "Type a line and Enter into a terminal, and return its screen once the program waits again.",
-		func(ctx context.Context, w *client.Workspace, a *inputArgs) (*reply, error) { return b.input(ctx, w, a, "\r") })
+		func(ctx context.Context, w *client.Workspace, a *inputArgs) (*reply, error) {
+			return b.input(ctx, w, a, "\r")
+		})
 	addIn(b, "shell_send_raw", destroys, `Send keys to a terminal with nothing appended: \r is Enter, \u001b Escape, \u0004 Ctrl-D. Empty input only reads the screen.`,
-		func(ctx context.Context, w *client.Workspace, a *inputArgs) (*reply, error) { return b.input(ctx, w, a, "") })
+		func(ctx context.Context, w *client.Workspace, a *inputArgs) (*reply, error) {
+			return b.input(ctx, w, a, "")
+		})
 	addIn(b, "shell_resize", adds, "Change a terminal's size.", b.resize)
 	addIn(b, "shell_interrupt", destroys, "Press Ctrl-C in a terminal.", b.interrupt)
 }

@@ -17,7 +17,9 @@ func TestCodeRuns(t *testing.T) {
 	t.Parallel()
 	m, _ := workspace(t)
 	a := m.agent()
-	run := func(language, code string) string { return a.call("code_run", args{"language": language, "code": code}) }
+	run := func(language, code string) string {
+		return a.call("code_run", args{"language": language, "code": code})
+	}
 
 	assert.Equal(t, "status: completed\nset\nexit_code: 0", run("python", "x = 6\nprint('set')"))
 	assert.Equal(t, "status: completed\nchild\nresult: 42\nexit_code: 0", run("python", "import os, asyncio\nos.system('echo child')\nawait asyncio.sleep(0)\nx * 7"))

@@ -241,7 +241,9 @@ func TestExecBehavesLikeSSHInAPipe(t *testing.T) {
 func TestTempWorkspacesAreCleanedUp(t *testing.T) {
 	t.Parallel()
 	m := found(t, "rack", slim())
-	count := func() int { return len(items[envRow](m, "env", "list")) + len(items[envRow](m, "env", "list", "--deleted")) }
+	count := func() int {
+		return len(items[envRow](m, "env", "list")) + len(items[envRow](m, "env", "list", "--deleted"))
+	}
 	assert.Equal(t, "hi", m.ctl("exec", "--temp", "echo hi"))
 	assert.Equal(t, 3, m.try("exec", "--temp", "exit 3").code)
 	cmd := m.meshctl("exec", "--temp", "touch ready; sleep 600")

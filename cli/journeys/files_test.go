@@ -43,7 +43,9 @@ func TestWritesAndEditsChangeOnlyWhatIsAsked(t *testing.T) {
 	assert.Contains(t, a.refused("TOO_LARGE", "file_write", args{"path": "tool", "content": strings.Repeat("x", 32<<20+1)}), "32 MiB")
 
 	m.sh(env, `printf '\357\273\277one\r\ntwo\n\251 three\rtwo\r\nend' >mixed`)
-	edit := func(old, replacement string) args { return args{"path": "mixed", "old_string": old, "new_string": replacement} }
+	edit := func(old, replacement string) args {
+		return args{"path": "mixed", "old_string": old, "new_string": replacement}
+	}
 	a.call("file_edit", edit("three", "3"))
 	a.call("file_edit", edit("two\nend", "2\nfin"))
 	a.refused("CONFLICT", "file_edit", edit("absent", ""))

@@ -135,7 +135,9 @@ func (m *machine) command(program string, args ...string) *exec.Cmd {
 	return cmd
 }
 
-func (m *machine) meshctl(args ...string) *exec.Cmd { return m.command(filepath.Join(bin, "meshctl"), args...) }
+func (m *machine) meshctl(args ...string) *exec.Cmd {
+	return m.command(filepath.Join(bin, "meshctl"), args...)
+}
 
 type outcome struct {
 	stdout, stderr string

@@ -70,6 +70,9 @@ func Open(o Options) (_ *Replica, err error) {
 	}
 	r.transport = raft.NewNetworkTransportWithConfig(&raft.NetworkTransportConfig{
 		Stream: o.Layer, MaxPool: 3, Timeout: rpcTimeout, Logger: logger(), MsgpackUseNewTimeFormat: true,
+		// No pipelining: when a follower refuses an entry with more in flight, Raft's
+		// sender can block for good, which stalls that follower and any shutdown.
+		MaxRPCsInFlight: 1,
 	})
 	leadership := make(chan bool, 16)
 	if r.raft, err = r.startRaft(leadership); err != nil {

@@ -235,6 +235,7 @@ type PeerReport struct {
 	LastContact *durationpb.Duration `protobuf:"bytes,4,opt,name=last_contact,json=lastContact,proto3" json:"last_contact,omitempty"`
 	// Where hosts last said that they listen, which may be news to the directory.
 	Hosts         []*Whereabouts `protobuf:"bytes,5,rep,name=hosts,proto3" json:"hosts,omitempty"`
+	Quorum        *Quorum        `protobuf:"bytes,6,opt,name=quorum,proto3" json:"quorum,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -300,6 +301,13 @@ func (x *PeerReport) GetLastContact() *durationpb.Duration {
 func (x *PeerReport) GetHosts() []*Whereabouts {
 	if x != nil {
 		return x.Hosts
+	}
+	return nil
+}
+
+func (x *PeerReport) GetQuorum() *Quorum {
+	if x != nil {
+		return x.Quorum
 	}
 	return nil
 }
@@ -594,7 +602,7 @@ const file_peer_proto_rawDesc = "" +
 	"\x06voters\x18\x02 \x03(\tR\x06voters\"V\n" +
 	"\x06Update\x12\"\n" +
 	"\x04view\x18\x01 \x01(\v2\x0e.meshd.v1.ViewR\x04view\x12(\n" +
-	"\x06quorum\x18\x02 \x01(\v2\x10.meshd.v1.QuorumR\x06quorum\"\xd1\x01\n" +
+	"\x06quorum\x18\x02 \x01(\v2\x10.meshd.v1.QuorumR\x06quorum\"\xfb\x01\n" +
 	"\n" +
 	"PeerReport\x12\x1c\n" +
 	"\tconnected\x18\x01 \x03(\tR\tconnected\x12\x1b\n" +
@@ -602,7 +610,8 @@ const file_peer_proto_rawDesc = "" +
 	"\n" +
 	"last_index\x18\x03 \x01(\x04R\tlastIndex\x12<\n" +
 	"\flast_contact\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\vlastContact\x12+\n" +
-	"\x05hosts\x18\x05 \x03(\v2\x15.meshd.v1.WhereaboutsR\x05hosts\"3\n" +
+	"\x05hosts\x18\x05 \x03(\v2\x15.meshd.v1.WhereaboutsR\x05hosts\x12(\n" +
+	"\x06quorum\x18\x06 \x01(\v2\x10.meshd.v1.QuorumR\x06quorum\"3\n" +
 	"\vWhereabouts\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x14\n" +
 	"\x05addrs\x18\x02 \x03(\tR\x05addrs\"\"\n" +
@@ -677,32 +686,33 @@ var file_peer_proto_depIdxs = []int32{
 	2,  // 2: meshd.v1.Update.quorum:type_name -> meshd.v1.Quorum
 	12, // 3: meshd.v1.PeerReport.last_contact:type_name -> google.protobuf.Duration
 	5,  // 4: meshd.v1.PeerReport.hosts:type_name -> meshd.v1.Whereabouts
-	13, // 5: meshd.v1.InviteToken.hosts:type_name -> meshd.v1.Node
-	13, // 6: meshd.v1.EnrolRequest.node:type_name -> meshd.v1.Node
-	3,  // 7: meshd.v1.EnrolReply.update:type_name -> meshd.v1.Update
-	14, // 8: meshd.v1.Peer.Propose:input_type -> meshd.v1.Command
-	15, // 9: meshd.v1.Peer.ReadIndex:input_type -> google.protobuf.Empty
-	0,  // 10: meshd.v1.Peer.Follow:input_type -> meshd.v1.LogIndex
-	5,  // 11: meshd.v1.Peer.Report:input_type -> meshd.v1.Whereabouts
-	16, // 12: meshd.v1.Hosting.Provision:input_type -> meshd.v1.CreateRequest
-	6,  // 13: meshd.v1.Hosting.Inspect:input_type -> meshd.v1.InspectRequest
-	17, // 14: meshd.v1.Auditing.Records:input_type -> meshd.v1.AuditRequest
-	8,  // 15: meshd.v1.Enrolment.Enrol:input_type -> meshd.v1.EnrolRequest
-	0,  // 16: meshd.v1.Enrolment.Standing:input_type -> meshd.v1.LogIndex
-	1,  // 17: meshd.v1.Peer.Propose:output_type -> meshd.v1.Committed
-	0,  // 18: meshd.v1.Peer.ReadIndex:output_type -> meshd.v1.LogIndex
-	3,  // 19: meshd.v1.Peer.Follow:output_type -> meshd.v1.Update
-	4,  // 20: meshd.v1.Peer.Report:output_type -> meshd.v1.PeerReport
-	18, // 21: meshd.v1.Hosting.Provision:output_type -> meshd.v1.CreateEvent
-	19, // 22: meshd.v1.Hosting.Inspect:output_type -> meshd.v1.EnvList
-	20, // 23: meshd.v1.Auditing.Records:output_type -> meshd.v1.AuditList
-	9,  // 24: meshd.v1.Enrolment.Enrol:output_type -> meshd.v1.EnrolReply
-	15, // 25: meshd.v1.Enrolment.Standing:output_type -> google.protobuf.Empty
-	17, // [17:26] is the sub-list for method output_type
-	8,  // [8:17] is the sub-list for method input_type
-	8,  // [8:8] is the sub-list for extension type_name
-	8,  // [8:8] is the sub-list for extension extendee
-	0,  // [0:8] is the sub-list for field type_name
+	2,  // 5: meshd.v1.PeerReport.quorum:type_name -> meshd.v1.Quorum
+	13, // 6: meshd.v1.InviteToken.hosts:type_name -> meshd.v1.Node
+	13, // 7: meshd.v1.EnrolRequest.node:type_name -> meshd.v1.Node
+	3,  // 8: meshd.v1.EnrolReply.update:type_name -> meshd.v1.Update
+	14, // 9: meshd.v1.Peer.Propose:input_type -> meshd.v1.Command
+	15, // 10: meshd.v1.Peer.ReadIndex:input_type -> google.protobuf.Empty
+	0,  // 11: meshd.v1.Peer.Follow:input_type -> meshd.v1.LogIndex
+	5,  // 12: meshd.v1.Peer.Report:input_type -> meshd.v1.Whereabouts
+	16, // 13: meshd.v1.Hosting.Provision:input_type -> meshd.v1.CreateRequest
+	6,  // 14: meshd.v1.Hosting.Inspect:input_type -> meshd.v1.InspectRequest
+	17, // 15: meshd.v1.Auditing.Records:input_type -> meshd.v1.AuditRequest
+	8,  // 16: meshd.v1.Enrolment.Enrol:input_type -> meshd.v1.EnrolRequest
+	0,  // 17: meshd.v1.Enrolment.Standing:input_type -> meshd.v1.LogIndex
+	1,  // 18: meshd.v1.Peer.Propose:output_type -> meshd.v1.Committed
+	0,  // 19: meshd.v1.Peer.ReadIndex:output_type -> meshd.v1.LogIndex
+	3,  // 20: meshd.v1.Peer.Follow:output_type -> meshd.v1.Update
+	4,  // 21: meshd.v1.Peer.Report:output_type -> meshd.v1.PeerReport
+	18, // 22: meshd.v1.Hosting.Provision:output_type -> meshd.v1.CreateEvent
+	19, // 23: meshd.v1.Hosting.Inspect:output_type -> meshd.v1.EnvList
+	20, // 24: meshd.v1.Auditing.Records:output_type -> meshd.v1.AuditList
+	9,  // 25: meshd.v1.Enrolment.Enrol:output_type -> meshd.v1.EnrolReply
+	15, // 26: meshd.v1.Enrolment.Standing:output_type -> google.protobuf.Empty
+	18, // [18:27] is the sub-list for method output_type
+	9,  // [9:18] is the sub-list for method input_type
+	9,  // [9:9] is the sub-list for extension type_name
+	9,  // [9:9] is the sub-list for extension extendee
+	0,  // [0:9] is the sub-list for field type_name
 }
 
 func init() { file_peer_proto_init() }

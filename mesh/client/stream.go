@@ -225,4 +225,3 @@ func (w *Workspace) Watch(ctx context.Context, out io.Writer) error {
 		at = span.End()
 	}
 }
-

@@ -51,7 +51,7 @@ type Directory struct {
 	// heard is the quorum as the followed host has it.
 	heard *api.Quorum
 	// failed is true from when a write runs out of time until a quorum is within reach.
-	failed bool
+	failed   bool
 	selected *string
 }
 

@@ -35,7 +35,7 @@ func (s PeerService) Report(ctx context.Context, w *api.Whereabouts) (*api.PeerR
 	links := s.Directory.Links
 	links.Hear(&api.Whereabouts{Id: caller.From(ctx).ID, Addrs: w.GetAddrs()})
 	report := s.Directory.Replica.Progress()
-	report.Connected, report.Hosts = links.Host.Connected(), links.Whereabouts()
+	report.Connected, report.Hosts, report.Quorum = links.Host.Connected(), links.Whereabouts(), s.Directory.Quorum()
 	return report, nil
 }
 

@@ -59,7 +59,9 @@ func (l *leases) Heartbeat(ctx context.Context, r *api.LeaseRequest) (*api.EnvSt
 }
 
 func (l *leases) Release(ctx context.Context, _ *emptypb.Empty) (*api.EnvStatus, error) {
-	return l.change(ctx, nil, func(c *api.Command_HoldChange) *api.Command { return &api.Command{Op: &api.Command_Release{Release: c}} })
+	return l.change(ctx, nil, func(c *api.Command_HoldChange) *api.Command {
+		return &api.Command{Op: &api.Command_Release{Release: c}}
+	})
 }
 
 func (l *leases) EndHold(ctx context.Context, _ *emptypb.Empty) (*emptypb.Empty, error) {

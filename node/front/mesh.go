@@ -67,6 +67,7 @@ func (m *mesh) Status(ctx context.Context, _ *emptypb.Empty) (*api.MeshStatus, e
 		asking, cancel := context.WithTimeout(ctx, askTime)
 		defer cancel()
 		report, _ := d.Links.Report(asking, quorum.GetLeader())
+		quorum = cmp.Or(report.GetQuorum(), quorum)
 		online = func(id string) bool { return d.Links.Online(id) || slices.Contains(report.GetConnected(), id) }
 	}
 	status := &api.MeshStatus{

@@ -3,12 +3,9 @@ package links
 import (
 	"context"
 	"math/rand/v2"
-	"net"
 	"sync"
 	"time"
 
-	"github.com/meshd-project/meshd/mesh/api"
-	"github.com/meshd-project/meshd/mesh/api/fault"
 	"github.com/meshd-project/meshd/mesh/p2p"
 )
 
@@ -103,19 +100,12 @@ func (l *Links) keep(ctx context.Context, id string, protocols []p2p.Protocol) {
 	}
 }
 
-// greet opens the API connection ahead of its first use. If the host refuses it, greet asks why.
+// greet opens the API connection ahead of its first use.
 func (l *Links) greet(ctx context.Context, id string) bool {
 	ctx, cancel := context.WithTimeout(ctx, greetTime)
 	defer cancel()
-	if _, err := l.Report(ctx, id); err == nil {
-		return true
-	}
-	conn := api.NewConn(func(ctx context.Context) (net.Conn, error) { return l.dial(ctx, id, p2p.ProtocolEnrol) })
-	defer conn.Close()
-	if _, err := api.NewEnrolmentClient(conn).Standing(ctx, &api.LogIndex{Index: l.State.Index()}); fault.Is(err, fault.NotMember) {
-		l.Expelled()
-	}
-	return false
+	_, err := l.Report(ctx, id)
+	return err == nil
 }
 
 // askAround asks some host that is connected where the others are.

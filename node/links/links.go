@@ -77,7 +77,9 @@ func (l *Links) Listen() net.Listener {
 }
 
 // Online reports whether this node is, or has a connection with, the given one.
-func (l *Links) Online(id string) bool { return id == l.Self || l.Host.IsConnected(id, p2p.ProtocolAPI) }
+func (l *Links) Online(id string) bool {
+	return id == l.Self || l.Host.IsConnected(id, p2p.ProtocolAPI)
+}
 
 // To returns the connection to a host, which dials when it is used.
 func (l *Links) To(id string) grpc.ClientConnInterface {
@@ -90,9 +92,30 @@ func (l *Links) To(id string) grpc.ClientConnInterface {
 		l.conns = map[string]*api.Conn{}
 	}
 	if l.conns[id] == nil {
-		l.conns[id] = api.NewConn(func(ctx context.Context) (net.Conn, error) { return l.dial(ctx, id, p2p.ProtocolAPI) })
+		l.conns[id] = api.NewConn(func(ctx context.Context) (net.Conn, error) { return l.dialAPI(ctx, id) })
 	}
 	return l.conns[id]
+}
+
+// dialAPI first asks whether the host still takes this node for a member. A
+// stream that is refused comes with no reason, and looks like any broken one.
+func (l *Links) dialAPI(ctx context.Context, id string) (net.Conn, error) {
+	conn := api.NewConn(func(ctx context.Context) (net.Conn, error) { return l.dial(ctx, id, p2p.ProtocolEnrol) })
+	defer conn.Close()
+	asking, cancel := context.WithTimeout(ctx, greetTime)
+	defer cancel()
+	_, err := api.NewEnrolmentClient(conn).Standing(asking, &api.LogIndex{Index: l.State.Index()})
+	if fault.Is(err, fault.NotMember) {
+		l.Expelled()
+	} else if fault.Is(err, fault.NodeOffline, fault.Timeout) {
+		return nil, l.offline(id)
+	}
+	return l.dial(ctx, id, p2p.ProtocolAPI)
+}
+
+func (l *Links) offline(id string) error {
+	return fault.New(fault.NodeOffline, "host %s cannot be reached", l.State.Roster().Node(id).GetName()).
+		Fix("check that it is on and that meshd runs there")
 }
 
 func (l *Links) dial(ctx context.Context, id string, p p2p.Protocol) (net.Conn, error) {
@@ -101,8 +124,7 @@ func (l *Links) dial(ctx context.Context, id string, p p2p.Protocol) (net.Conn, 
 	}
 	conn, err := l.Host.Dial(ctx, id, l.addrsOf(id), p)
 	if err != nil {
-		return nil, fault.New(fault.NodeOffline, "host %s cannot be reached", l.State.Roster().Node(id).GetName()).
-			Fix("check that it is on and that meshd runs there")
+		return nil, l.offline(id)
 	}
 	return conn, nil
 }

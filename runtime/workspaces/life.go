@@ -124,7 +124,9 @@ func (w *Workspace) setFrozen(b *boot, frozen bool) {
 }
 
 // Sleep freezes a running workspace, with its processes intact.
-func (w *Workspace) Sleep(ctx context.Context) error { return w.freeze(ctx, func() bool { return true }) }
+func (w *Workspace) Sleep(ctx context.Context) error {
+	return w.freeze(ctx, func() bool { return true })
+}
 
 // freeze asks still, under the mutex, whether it is to go ahead.
 func (w *Workspace) freeze(ctx context.Context, still func() bool) error {

@@ -47,17 +47,25 @@ func envCommands() []*command {
 				Flags: flags{toggle("deleted", "list those that can be undeleted instead")},
 			},
 			one("use", "ENV", "select the workspace for commands that name none", "selected %s, which is %s", nil,
-				func(c *call, w *client.Workspace) (*api.EnvStatus, error) { return w.Envs.Select(c.Ctx(), client.Empty) }),
+				func(c *call, w *client.Workspace) (*api.EnvStatus, error) {
+					return w.Envs.Select(c.Ctx(), client.Empty)
+				}),
 			{Name: "status", Args: "[ENV]", Usage: "show a workspace, without waking it", Example: "meshctl env status api", Flags: flags{envFlag()}, Run: online(envStatus)},
 			{Name: "stats", Args: "[ENV]", Usage: "show its use of disk, memory, CPU and processes", Example: "meshctl env stats api", Flags: flags{envFlag()}, Run: online(envStats)},
 			one("edit", "[ENV]", "rename it or change its description", "changed %s, which is %s",
 				flags{text("name", "call it `NAME`"), text("description", "describe it with `TEXT`")}, editEnv),
 			one("sleep", "[ENV]", "freeze it, with its processes intact", state, nil,
-				func(c *call, w *client.Workspace) (*api.EnvStatus, error) { return w.Lifecycle.Sleep(c.Ctx(), client.Empty) }),
+				func(c *call, w *client.Workspace) (*api.EnvStatus, error) {
+					return w.Lifecycle.Sleep(c.Ctx(), client.Empty)
+				}),
 			one("wake", "[ENV]", "thaw or start it, as any call would", state, nil,
-				func(c *call, w *client.Workspace) (*api.EnvStatus, error) { return w.Lifecycle.Wake(c.Ctx(), client.Empty) }),
+				func(c *call, w *client.Workspace) (*api.EnvStatus, error) {
+					return w.Lifecycle.Wake(c.Ctx(), client.Empty)
+				}),
 			one("stop", "[ENV]", "end its processes and free its memory, keeping the disk", state, nil,
-				func(c *call, w *client.Workspace) (*api.EnvStatus, error) { return w.Lifecycle.Stop(c.Ctx(), client.Empty) }),
+				func(c *call, w *client.Workspace) (*api.EnvStatus, error) {
+					return w.Lifecycle.Stop(c.Ctx(), client.Empty)
+				}),
 			one("cold-reset", "[ENV]", "end its processes and start it again from the same disk", state, flags{text("reason", "put `TEXT` in the audit log")},
 				func(c *call, w *client.Workspace) (*api.EnvStatus, error) {
 					return w.Lifecycle.ColdReset(c.Ctx(), &api.ColdResetRequest{Reason: c.String("reason")})
@@ -67,7 +75,9 @@ func envCommands() []*command {
 				Flags: flags{toggle("purge", "destroy the disk now, for good")},
 			},
 			one("undelete", "ENV", "bring back a deleted workspace", "%s is back, and %s", nil,
-				func(c *call, w *client.Workspace) (*api.EnvStatus, error) { return w.Envs.Undelete(c.Ctx(), client.Empty) }),
+				func(c *call, w *client.Workspace) (*api.EnvStatus, error) {
+					return w.Envs.Undelete(c.Ctx(), client.Empty)
+				}),
 		}},
 		profilesCommand(),
 	}

@@ -37,7 +37,9 @@ func fileCommands() []*command {
 		{Name: "file", Usage: "work with a workspace's files", Sub: []*command{
 			{
 				Name: "get", Args: "REMOTE [LOCAL]", Usage: "download a file, into the current directory by default", Example: "meshctl file get out/report.pdf", Flags: copying(),
-				Run: online(func(c *call) (result, error) { return c.copy(place{c.inside(), c.Arg(0)}, place{nil, cmp.Or(c.Arg(1), ".")}) }),
+				Run: online(func(c *call) (result, error) {
+					return c.copy(place{c.inside(), c.Arg(0)}, place{nil, cmp.Or(c.Arg(1), ".")})
+				}),
 			},
 			{
 				Name: "put", Args: "LOCAL [REMOTE]", Usage: "upload a file, into the user's home by default", Example: "meshctl file put data.csv in/ --create-dirs", Flags: copying(),

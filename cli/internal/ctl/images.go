@@ -30,7 +30,9 @@ func imageCommands() []*command {
 		},
 		{
 			Name: "pull", Args: "IMAGE", Usage: "fetch an image, with your `docker login`", Example: "meshctl image pull python:3.13", Flags: node(),
-			Run: on(func(c *call, images client.Images) (*api.ImageList, error) { return images.Pull(c.Ctx(), c.Arg(0), c.Progress) }),
+			Run: on(func(c *call, images client.Images) (*api.ImageList, error) {
+				return images.Pull(c.Ctx(), c.Arg(0), c.Progress)
+			}),
 		},
 		{
 			Name: "import", Args: "FILE", Usage: "load a `docker save` archive or a root file system tarball; - is stdin",
