@@ -230,7 +230,7 @@ func (b *bridge) reload(ctx context.Context, _ *struct{}) (*reply, error) {
 	if err != nil && !fault.Is(err, fault.NoEnvSelected) {
 		return nil, err
 	}
-	if b.pin(s.GetEnv().GetId()); err != nil {
+	if b.pin(s.GetEnv().GetId()); s == nil {
 		return say("Configuration reloaded; no environment is selected."), nil
 	}
 	return say("Configuration reloaded; the default environment is %s (%s).", s.GetEnv().GetId(), s.GetEnv().GetName()), nil

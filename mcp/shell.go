@@ -220,13 +220,14 @@ func listTasks(ctx context.Context, w *client.Workspace, _ *where) (*reply, erro
 	// What runs comes first, and the newest first within each part.
 	for _, running := range []bool{true, false} {
 		for i := len(items) - 1; i >= 0; i-- {
-			if t := items[i]; running != (t.GetExit() == nil || t.GetLingers()) {
+			t := items[i]
+			if running != (t.GetExit() == nil || t.GetLingers()) {
 				continue
-			} else if len(r.text) > pageBytes {
-				return r.line("truncated: older ones are left out"), err
-			} else {
-				r.line("%s  %s  %s  member=%s  command=%.100q", t.GetId(), t.Kind(), t.State(), t.GetMember(), t.GetCommand())
 			}
+			if len(r.text) > pageBytes {
+				return r.line("truncated: older ones are left out"), err
+			}
+			r.line("%s  %s  %s  member=%s  command=%.100q", t.GetId(), t.Kind(), t.State(), t.GetMember(), t.GetCommand())
 		}
 	}
 	return r, err

@@ -60,13 +60,17 @@ func (n *node) decideRole(context.Context) (err error) {
 		return err
 	}
 	n.isHost = n.isHost || n.founds || hasLog || n.state.Roster().Node(n.id.ID).IsHost()
+	return n.checkRole(wantsHost, n.founds && !hasLog)
+}
+
+func (n *node) checkRole(wantsHost, newMesh bool) error {
 	switch {
 	case (n.isHost || wantsHost) && !statedir.Privileged():
 		return fault.New(fault.Setup, "a host needs Linux and root").Fix("run it with sudo, or add this machine to a mesh as a device with `meshd join`")
 	case n.isHost && n.Device && !n.joining(), wantsHost && !n.isHost:
 		return fault.New(fault.Usage, "a mesh's founder is a host, and a node stays the host or the device that it joined as").
 			Fix("leave out --device, --server and --private")
-	case n.founds && !hasLog:
+	case newMesh:
 		return fault.CheckName("member", n.Member)
 	}
 	return nil

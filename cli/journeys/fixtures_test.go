@@ -43,7 +43,7 @@ func (s *sharedMesh) close() error {
 }
 
 // workspace returns the shared mesh's device, with a new workspace on the host as its default one.
-func workspace(t *testing.T, flags ...string) (laptop *machine, env string) {
+func workspace(t testing.TB, flags ...string) (laptop *machine, env string) {
 	t.Helper()
 	shared.once.Do(func() {
 		shared.host = unmanaged(t, "rack")
@@ -65,7 +65,7 @@ func workspace(t *testing.T, flags ...string) (laptop *machine, env string) {
 
 // agent is an MCP client of `meshctl mcp`.
 type agent struct {
-	t       *testing.T
+	t       testing.TB
 	session *sdk.ClientSession
 	bridge  *exec.Cmd
 	// dir is the bridge's working directory.
@@ -91,7 +91,7 @@ func (a *agent) connect() *agent {
 	return a
 }
 
-func (a *agent) in(t *testing.T) *agent {
+func (a *agent) in(t testing.TB) *agent {
 	c := *a
 	c.t = t
 	return &c
@@ -125,7 +125,7 @@ func (a *agent) exec(command string) string {
 }
 
 // field returns the value of a result's last `name: value` line.
-func field(t *testing.T, text, name string) string {
+func field(t testing.TB, text, name string) string {
 	t.Helper()
 	found := regexp.MustCompile(`(?m)^`+name+`: (.*)$`).FindAllStringSubmatch(text, -1)
 	require.NotEmpty(t, found, "no %s in:\n%s", name, text)
@@ -135,7 +135,7 @@ func field(t *testing.T, text, name string) string {
 const tailnetKey = "tskey-test"
 
 // startTailnet runs Tailscale's test control server, with DERP and STUN.
-func startTailnet(t *testing.T, configure ...func(*testcontrol.Server)) *testcontrol.Server {
+func startTailnet(t testing.TB, configure ...func(*testcontrol.Server)) *testcontrol.Server {
 	control := &testcontrol.Server{
 		DERPMap: integration.RunDERPAndSTUN(t, logger.Discard, "127.0.0.1"), Logf: logger.Discard,
 		DNSConfig: &tailcfg.DNSConfig{Proxied: true}, MagicDNSDomain: "test.ts.net", RequireAuthKey: tailnetKey,
@@ -153,7 +153,7 @@ func startTailnet(t *testing.T, configure ...func(*testcontrol.Server)) *testcon
 
 // onTailnet returns a machine with a key for the tailnet. tsnet takes a
 // machine with only loopback for one with no network, unless it is told.
-func onTailnet(t *testing.T, name string) *machine {
+func onTailnet(t testing.TB, name string) *machine {
 	m := newMachine(t, name)
 	m.env = append(m.env, "TS_AUTHKEY="+tailnetKey, "TS_ASSUME_NETWORK_UP_FOR_TEST=true", "TS_DISABLE_PORTMAPPER=true")
 	return m

@@ -72,7 +72,7 @@ func slim() string { return "--base-image=" + filepath.Join(bin, "slim.tar") }
 
 // machine is one node, and the place where its user types.
 type machine struct {
-	t         *testing.T
+	t         testing.TB
 	name, dir string
 	env       []string
 	// netns is the path of its network namespace, if it has one of its own.
@@ -83,7 +83,7 @@ type machine struct {
 }
 
 // unmanaged is a machine that the test does not clean up after.
-func unmanaged(t *testing.T, name string) *machine {
+func unmanaged(t testing.TB, name string) *machine {
 	parent, err := os.MkdirTemp(scratch, "")
 	require.NoError(t, err)
 	require.NoError(t, os.Chmod(parent, 0o755))
@@ -92,7 +92,7 @@ func unmanaged(t *testing.T, name string) *machine {
 	return m
 }
 
-func newMachine(t *testing.T, name string) *machine {
+func newMachine(t testing.TB, name string) *machine {
 	m := unmanaged(t, name)
 	t.Cleanup(func() {
 		if t.Failed() {
@@ -113,7 +113,7 @@ func (m *machine) destroy() error {
 }
 
 // in returns the machine for use in another test, such as a subtest.
-func (m *machine) in(t *testing.T) *machine {
+func (m *machine) in(t testing.TB) *machine {
 	c := *m
 	c.t, c.env = t, slices.Clone(m.env)
 	return &c
@@ -199,7 +199,7 @@ type report[T any] struct {
 	Warnings                       []string
 }
 
-func parseReport[T any](t *testing.T, o outcome) report[T] {
+func parseReport[T any](t testing.TB, o outcome) report[T] {
 	t.Helper()
 	var r report[T]
 	require.NoError(t, json.Unmarshal([]byte(o.stdout), &r), "%s%s", o.stdout, o.stderr)
@@ -275,7 +275,7 @@ func (m *machine) kill() {
 }
 
 // found starts a mesh with alice as its admin.
-func found(t *testing.T, name string, flags ...string) *machine {
+func found(t testing.TB, name string, flags ...string) *machine {
 	t.Helper()
 	return newMachine(t, name).start(append([]string{"up", "--name", name, "--member", "alice", "--listen", freeAddr()}, flags...)...)
 }
@@ -343,7 +343,7 @@ func (m *machine) awaitVoters(want int) (leader string) {
 func (m *machine) state(env string) string { return data[envRow](m, "env", "status", env).State }
 
 // eventually returns how long the condition took to hold.
-func eventually(t *testing.T, limit time.Duration, what string, holds func() bool) time.Duration {
+func eventually(t testing.TB, limit time.Duration, what string, holds func() bool) time.Duration {
 	t.Helper()
 	began := time.Now()
 	for !holds() {
@@ -354,7 +354,7 @@ func eventually(t *testing.T, limit time.Duration, what string, holds func() boo
 }
 
 // background starts a command, and returns what waits for its outcome.
-func background(t *testing.T, cmd *exec.Cmd) (wait func() outcome) {
+func background(t testing.TB, cmd *exec.Cmd) (wait func() outcome) {
 	t.Helper()
 	var stdout, stderr bytes.Buffer
 	if cmd.Stdout == nil {

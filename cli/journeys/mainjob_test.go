@@ -26,7 +26,7 @@ func TestMainJobOnTailnet(t *testing.T) {
 	mainJob(t, onTailnet, "--tailnet", "--login-server", startTailnet(t).HTTPTestServer.URL)
 }
 
-func mainJob(t *testing.T, machineFor func(*testing.T, string) *machine, network ...string) {
+func mainJob(t *testing.T, machineFor func(testing.TB, string) *machine, network ...string) {
 	rack1 := machineFor(t, "rack1").start(append([]string{"up", "--name=rack1", "--member=alice", "--listen", freeAddr()}, network...)...)
 	rack2 := rack1.admit(machineFor(t, "rack2"), "--host", "--server", slim(), "--storage=btrfs")
 	rack3 := rack1.admit(machineFor(t, "rack3"), "--host", "--server", slim(), "--storage=dir")

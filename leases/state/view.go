@@ -10,7 +10,7 @@ import (
 // Snapshot returns the whole state. Equal states give equal snapshots.
 func (s *State) Snapshot() *api.View { return s.Since(0, Everyone) }
 
-// Everyone, in place of a member, stands for a host, which sees everything.
+// Everyone in place of a member stands for a host, which sees everything.
 const Everyone = ""
 
 // Since returns what a member's copy lacks, if it reflects the given index. It

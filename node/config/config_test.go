@@ -28,7 +28,7 @@ func TestSettingsReadAsPeopleSaveThem(t *testing.T) {
 		require.NoError(t, err, "%q", text)
 		assert.Equal(t, config.Config{Name: "rack", BaseImage: "/srv/café.tar", HoldIdle: config.Duration(10 * time.Minute)}, c)
 	}
-	for text, cause := range map[string]string{`{"nmae": "rack"}`: "nmae", "{\n\"name\" \"rack\"}": "line 2", `{"hold_idle": "10"}`: "unit"} {
+	for text, cause := range map[string]string{`{"nome": "rack"}`: "nome", "{\n\"name\" \"rack\"}": "line 2", `{"hold_idle": "10"}`: "unit"} {
 		_, err := config.Load(saved(t, text))
 		assert.ErrorContains(t, err, cause)
 	}

@@ -63,7 +63,8 @@ func (all *Interpreters) Run(l *Language, code *api.Code, c proc.Command, stdout
 	if err != nil {
 		return nil, err
 	}
-	c.Argv, c.Env = append(argv, l.driver), c.Env.With("MPLBACKEND=Agg")
+	argv = append(argv, l.driver)
+	c.Argv, c.Env = argv, c.Env.With("MPLBACKEND=Agg")
 	fresh := make(slot, 1)
 	fresh <- nil
 	entry, _ := all.slots.LoadOrStore(slotKey{l, c.User.UID}, fresh)
