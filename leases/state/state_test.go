@@ -100,7 +100,7 @@ func (m *mesh) randomStep(r *rand.Rand) error {
 
 func TestRandomLogsKeepEveryInvariant(t *testing.T) {
 	grants := 0
-	for seed := range uint64(30) {
+	for seed := range uint64(50) {
 		m, r := newMesh(t), rand.New(rand.NewPCG(seed, 0))
 		device, restored, seen := state.New(), state.New(), map[string]*api.Lease{}
 		for step := range 600 {

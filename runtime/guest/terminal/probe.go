@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"fmt"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -116,20 +117,34 @@ func waitsOn(index int, s state, threads []thread, depth int) state {
 				relayed = true
 			}
 		}
+		// A relay that has only just forked is ahead of its child, which has yet to take the new terminal.
+		if reads && len(inner) == 0 && slices.ContainsFunc(threads, func(other thread) bool { return !other.sleeping }) && len(th.masters()) > 0 {
+			relayed = true
+		}
 		s.waiting = s.waiting || reads
 	}
 	s.waiting = s.waiting && !relayed
 	return s
 }
 
-// behind returns the state of a waiting terminal whose master the thread holds, and whether it holds any.
-func (th thread) behind(inner map[int]bool, threads []thread, depth int) (s state, relays bool) {
+// masters returns the index of the terminal behind each of the thread's descriptors that is a master.
+func (th thread) masters() map[string]int {
+	found := map[string]int{}
 	entries, _ := os.ReadDir(fmt.Sprintf("/proc/%d/fdinfo", th.id))
 	for _, e := range entries {
 		info, _ := os.ReadFile(fmt.Sprintf("/proc/%d/fdinfo/%s", th.id, e.Name()))
 		_, value, _ := strings.Cut(string(info), "tty-index:")
-		index, err := strconv.Atoi(strings.TrimSpace(value))
-		if err != nil || !inner[index] {
+		if index, err := strconv.Atoi(strings.TrimSpace(value)); err == nil {
+			found[e.Name()] = index
+		}
+	}
+	return found
+}
+
+// behind returns the state of a waiting terminal whose master the thread holds, and whether it holds any.
+func (th thread) behind(inner map[int]bool, threads []thread, depth int) (s state, relays bool) {
+	for descriptor, index := range th.masters() {
+		if !inner[index] {
 			continue
 		}
 		relays = true
@@ -141,7 +156,7 @@ func (th thread) behind(inner map[int]bool, threads []thread, depth int) (s stat
 		if queued {
 			continue
 		}
-		if s = waitsOn(index, modes, threads, depth); s.waiting && !th.hasOutput(e.Name()) {
+		if s = waitsOn(index, modes, threads, depth); s.waiting && !th.hasOutput(descriptor) {
 			if _, ok := th.syscall(); ok {
 				return s, true
 			}
