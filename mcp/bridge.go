@@ -58,6 +58,7 @@ func NewServer(c *client.Client, o Options) *sdk.Server {
 	b.addTerminalTools()
 	b.addFileTools()
 	b.addTransferTools()
+	b.addPortTools()
 	return b.server
 }
 

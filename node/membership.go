@@ -91,6 +91,9 @@ func (n *node) describe() *api.Node {
 	if addrs := n.links.Addrs.Load(); addrs != nil {
 		self.Addrs = *addrs
 	}
+	if n.tailnet != nil {
+		self.PreviewOrigin = n.tailnet.Origin()
+	}
 	self.Role, self.Private = api.Role_ROLE_HOST, n.Private != nil && *n.Private
 	if n.founds || n.Server != nil && *n.Server {
 		self.Role = api.Role_ROLE_SERVER
@@ -191,7 +194,7 @@ func (n *node) announce(ctx context.Context) {
 func (n *node) announceOnce(ctx context.Context) error {
 	now, known := n.describe(), n.dir.Self()
 	if known == nil || now.GetName() == known.GetName() && now.GetCpus() == known.GetCpus() &&
-		now.GetVersion() == known.GetVersion() && slices.Equal(now.GetAddrs(), known.GetAddrs()) {
+		now.GetVersion() == known.GetVersion() && now.GetPreviewOrigin() == known.GetPreviewOrigin() && slices.Equal(now.GetAddrs(), known.GetAddrs()) {
 		return nil
 	}
 	_, err := n.dir.Propose(ctx, &api.Command{Op: &api.Command_Announce{Announce: now}})

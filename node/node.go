@@ -30,7 +30,9 @@ import (
 	"github.com/meshd-project/meshd/node/front"
 	"github.com/meshd-project/meshd/node/holds"
 	"github.com/meshd-project/meshd/node/links"
+	"github.com/meshd-project/meshd/node/previews"
 	"github.com/meshd-project/meshd/node/router"
+	"github.com/meshd-project/meshd/node/secrets"
 )
 
 // What is in a state directory besides the settings and the view.
@@ -174,8 +176,14 @@ func (n *node) serve(ctx context.Context, shutdown func()) error {
 		return err
 	}
 	front.Register(n.router, n.router.Holds, n.Config, shutdown)
-	n.attachRuntime()
-	n.background(n.router.Revoke, n.announce)
+	keeper := secrets.New(n.dir, n.id.Seal, n.router)
+	edge := previews.New(previews.Options{Directory: n.dir, Key: n.id.Seal.Bytes(), Config: n.Config, Tailnet: n.tailnet}, n.router)
+	n.onClose(edge.Close)
+	n.attachRuntime(keeper, edge)
+	if err := edge.Listen(); err != nil {
+		return err
+	}
+	n.background(n.dir.Revoke, n.announce, keeper.Run, edge.Run)
 	n.serveOn(n.router.ForSelf(), n.loop)
 	if n.isHost {
 		n.serveOn(n.router.ForPeers(), n.links.Listen())

@@ -7,6 +7,8 @@ import (
 
 	"github.com/meshd-project/meshd/mesh/statedir"
 	"github.com/meshd-project/meshd/node/hosting"
+	"github.com/meshd-project/meshd/node/previews"
+	"github.com/meshd-project/meshd/node/secrets"
 	"github.com/meshd-project/meshd/runtime/disks"
 	"github.com/meshd-project/meshd/runtime/engine"
 	"github.com/meshd-project/meshd/runtime/workspaces"
@@ -30,7 +32,11 @@ func (n *node) openRuntime(context.Context) (err error) {
 	if !n.isHost {
 		return nil
 	}
-	if n.runtime, err = workspaces.Open(runtimeOptions(n.Dir, n.Config.Storage, n.Config.BaseImage)); err != nil {
+	options := runtimeOptions(n.Dir, n.Config.Storage, n.Config.BaseImage)
+	if n.tailnet != nil {
+		options.Tailnet = n.tailnet
+	}
+	if n.runtime, err = workspaces.Open(options); err != nil {
 		return err
 	}
 	n.onClose(func() error {
@@ -43,10 +49,10 @@ func (n *node) openRuntime(context.Context) (err error) {
 	return nil
 }
 
-func (n *node) attachRuntime() {
+func (n *node) attachRuntime(keeper *secrets.Keeper, edge *previews.Edge) {
 	if n.isHost {
-		host := hosting.New(n.dir, n.runtime, n.router)
-		n.router.Host, n.dir.Unregistered = host, host.Unregistered
+		host := hosting.New(n.dir, n.runtime, keeper, n.router)
+		n.router.Host, n.dir.Unregistered, edge.DialHere = host, host.Unregistered, host.Dial
 		n.background(host.Run)
 	}
 }

@@ -21,6 +21,7 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"tailscale.com/envknob"
 
 	"github.com/meshd-project/meshd/mesh/client"
 )
@@ -60,6 +61,9 @@ func setUp() (err error) {
 		return err
 	}
 	lastPort.Store(20000)
+	envknob.Setenv("TS_ASSUME_NETWORK_UP_FOR_TEST", "true")
+	envknob.Setenv("TS_DISABLE_PORTMAPPER", "true")
+	envknob.SetNoLogsNoSupport()
 	if scratch, err = os.MkdirTemp("/var/tmp", "meshd-test-"); err != nil {
 		return err
 	}

@@ -23,6 +23,7 @@ func main() {
 				Flags:  []cli.Flag{&cli.StringFlag{Name: "user", Usage: "the image's user"}, &cli.StringFlag{Name: "dir", Usage: "the image's working directory"}},
 				Action: func(c *cli.Context) error { return guest.Serve(c.String("user"), c.String("dir")) },
 			},
+			{Name: api.SFTPCommand, Hidden: true, Action: func(*cli.Context) error { return guest.ServeSFTP() }},
 			{Name: proc.EnvironCommand, Hidden: true, Action: func(*cli.Context) error { return guest.PrintEnviron() }},
 		},
 	}

@@ -1,6 +1,7 @@
 package state
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"time"
@@ -44,6 +45,9 @@ func (s *State) Apply(index uint64, cmd *api.Command) ([]*api.AuditRecord, error
 	t.member = t.caller.GetMember()
 	if err := t.run(cmd); err != nil {
 		return nil, err
+	}
+	if cmp.Or(cmd.GetAcquire(), cmd.GetRenew(), cmd.GetRelease(), cmd.GetExpire()) == nil {
+		t.pruneSecrets()
 	}
 	if cmd.GetId() != "" {
 		s.recent = append(s.recent[max(0, len(s.recent)-recentCommands+1):], cmd.GetId())
@@ -98,6 +102,26 @@ func (t *txn) run(cmd *api.Command) error {
 		return t.release(op.Release)
 	case *api.Command_Expire:
 		return t.expire(op.Expire)
+	}
+	return t.runNetwork(cmd)
+}
+
+func (t *txn) runNetwork(cmd *api.Command) error {
+	switch op := cmd.GetOp().(type) {
+	case *api.Command_ChangePreview:
+		return t.changePreview(op.ChangePreview)
+	case *api.Command_LetAgentsPublish:
+		return t.letAgentsPublish(op.LetAgentsPublish)
+	case *api.Command_SetEgress_:
+		return t.setEgress(op.SetEgress)
+	case *api.Command_Open:
+		return t.open(op.Open)
+	case *api.Command_SetSecret:
+		return t.setSecret(op.SetSecret)
+	case *api.Command_ShareSecret:
+		return t.shareSecret(op.ShareSecret)
+	case *api.Command_RemoveSecret:
+		return t.removeSecret(op.RemoveSecret)
 	}
 	return fault.New(fault.Unsupported, "this version does not know the command").Fix("upgrade meshd on the hosts")
 }

@@ -52,7 +52,8 @@ func (t *txn) registerEnv(r *api.Command_RegisterEnv) error {
 		return fault.New(fault.Invalid, "the workspace has no id")
 	}
 	env := clone(r.GetEnv())
-	env.Node, env.Lease = t.caller.GetId(), nil
+	// Its ports and domains may be another's by now.
+	env.Node, env.Lease, env.Previews = t.caller.GetId(), nil, nil
 	if r.GetLate() {
 		env.Name = t.freeEnvName(env)
 	} else if err := t.mayRegister(env); err != nil {
@@ -116,7 +117,7 @@ func (t *txn) markDeleted(env *api.Env, purge bool) {
 	if env.GetDeletedAt() == nil {
 		env.DeletedAt = timestamppb.New(t.now)
 	}
-	env.Lease, env.Purge = nil, env.GetPurge() || purge
+	env.Lease, env.Previews, env.Purge = nil, nil, env.GetPurge() || purge
 	t.put(t.at, env)
 	t.record(t.member, "env.delete", env, "purge=%t", env.GetPurge())
 }

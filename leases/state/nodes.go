@@ -10,7 +10,7 @@ import (
 	"github.com/meshd-project/meshd/mesh/api/fault"
 )
 
-const maxNodeRecord = 2048
+const maxNodeRecord = 8192
 
 // CheckNode checks what a node says about itself.
 func CheckNode(n *api.Node) error {
@@ -29,7 +29,7 @@ func (t *txn) announce(n *api.Node) error {
 		}
 		self.Name, self.Cpus, self.Version = n.GetName(), n.GetCpus(), n.GetVersion()
 		if self.IsHost() {
-			self.Addrs = n.GetAddrs()
+			self.Addrs, self.PreviewOrigin = n.GetAddrs(), n.GetPreviewOrigin()
 		}
 		return CheckNode(self)
 	})

@@ -29,6 +29,7 @@ type State struct {
 	index   uint64
 	roster  *api.Roster
 	invites []*api.Invite
+	secrets []*api.Secret
 	envs    map[string]*api.Env
 	recent  []string
 	// changed is closed, and replaced, when the index moves.
@@ -39,12 +40,17 @@ type State struct {
 	leased map[string]*api.Env
 	onNode map[string]int
 	quota  map[envName]int
+	// placed counts an owner's workspaces on a node.
+	placed map[envName]int
+	// exposed has the workspace behind each tailnet port, and domains the one behind each domain.
+	exposed map[uint32]*api.Env
+	domains map[string]*api.Env
 	// changes lists every workspace touched after the index wholeAt.
 	changes []change
 	wholeAt uint64
 }
 
-// envName is a name within an owner, or a profile within a creator.
+// envName is a name or a node within an owner, or a profile within a creator.
 type envName struct{ owner, name string }
 
 type change struct {
@@ -64,7 +70,8 @@ func (s *State) reset(v *api.View) {
 	s.roster, s.invites, s.recent = v.GetRoster(), v.GetInvites(), slices.Clone(v.GetRecentCommands())
 	s.envs, s.leased = map[string]*api.Env{}, map[string]*api.Env{}
 	s.named, s.quota, s.onNode = map[envName]*api.Env{}, map[envName]int{}, map[string]int{}
-	s.changes, s.wholeAt = nil, v.GetIndex()
+	s.placed, s.exposed, s.domains = map[envName]int{}, map[uint32]*api.Env{}, map[string]*api.Env{}
+	s.secrets, s.changes, s.wholeAt = v.GetSecrets(), nil, v.GetIndex()
 }
 
 func (s *State) advance(index uint64) {
@@ -78,6 +85,13 @@ func (s *State) Index() uint64 {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
 	return s.index
+}
+
+// Generation changes whenever the roster or a secret does.
+func (s *State) Generation() uint64 {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	return s.wholeAt
 }
 
 // Changed returns a channel that closes at the next change. Take it before
@@ -123,6 +137,11 @@ func (s *State) put(index uint64, env *api.Env) {
 		s.named[envName{env.GetOwner(), env.GetName()}] = env
 		s.count(env, 1)
 	}
+	for _, p := range env.GetPreviews() {
+		if s.exposed[p.GetTailnetPort()] = env; p.GetDomain() != "" {
+			s.domains[p.GetDomain()] = env
+		}
+	}
 }
 
 func (s *State) drop(index uint64, id string) {
@@ -133,16 +152,25 @@ func (s *State) drop(index uint64, id string) {
 	s.note(index, env)
 	delete(s.envs, id)
 	delete(s.leased, id)
+	for _, p := range env.GetPreviews() {
+		unlist(s.exposed, p.GetTailnetPort(), env)
+		unlist(s.domains, p.GetDomain(), env)
+	}
 	if env.GetDeletedAt() == nil {
-		// A view's changes come in no order, so another may have the name by now.
-		if name := (envName{env.GetOwner(), env.GetName()}); s.named[name] == env {
-			delete(s.named, name)
-		}
+		unlist(s.named, envName{env.GetOwner(), env.GetName()}, env)
 		s.count(env, -1)
 	}
 }
 
+// unlist leaves an entry that another workspace has by now: a view's changes come in no order.
+func unlist[K comparable](index map[K]*api.Env, key K, env *api.Env) {
+	if index[key] == env {
+		delete(index, key)
+	}
+}
+
 func (s *State) count(env *api.Env, by int) {
+	s.placed[envName{env.GetOwner(), env.GetNode()}] += by
 	s.onNode[env.GetNode()] += by
 	s.quota[envName{env.GetCreator(), env.GetProfile()}] += by
 }

@@ -24,7 +24,7 @@ func (s *State) Since(index uint64, member string) *api.View {
 	}
 	view := &api.View{Index: s.index}
 	if index == 0 || index < s.wholeAt {
-		view.Roster = s.roster
+		view.Roster, view.Secrets = s.roster, s.secretsOf(member)
 		for _, id := range slices.Sorted(maps.Keys(s.envs)) {
 			if visible(s.envs[id]) {
 				view.Envs = append(view.Envs, s.envs[id])

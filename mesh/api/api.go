@@ -153,4 +153,30 @@ func (c Exit_Cause) Word() string { return word(c.String(), "CAUSE_") }
 // Word is the kind of prompt as users read it.
 func (p Screen_Prompt) Word() string { return word(p.String(), "PROMPT_") }
 
+// Word is the audience as users read it.
+func (a Audience) Word() string { return word(a.String(), "AUDIENCE_") }
+
+// Word is the mode as users read it.
+func (m Egress_Mode) Word() string { return word(m.String(), "MODE_") }
+
+// Preview returns the workspace's preview of a port, or nil.
+func (e *Env) Preview(port uint32) *Preview {
+	for _, p := range e.GetPreviews() {
+		if p.GetPort() == port {
+			return p
+		}
+	}
+	return nil
+}
+
+// Placeholder is what a workspace has instead of a secret's value. It depends on
+// the name alone, so it stays good when the value or the lease holder changes.
+func (s *Secret) Placeholder() string { return "meshd-secret-" + s.GetName() + "-placeholder" }
+
 func word(name, prefix string) string { return strings.ToLower(strings.TrimPrefix(name, prefix)) }
+
+// GuestProgram is where every workspace has the guest, whose subcommands a client may run.
+const GuestProgram = "/.meshd/meshd-guest"
+
+// SFTPCommand is the guest's subcommand that serves SFTP on stdin and stdout.
+const SFTPCommand = "sftp"

@@ -75,6 +75,105 @@ func (Role) EnumDescriptor() ([]byte, []int) {
 	return file_directory_proto_rawDescGZIP(), []int{0}
 }
 
+type Audience int32
+
+const (
+	// Those who may use the workspace.
+	Audience_AUDIENCE_MEMBERS Audience = 0
+	Audience_AUDIENCE_TAILNET Audience = 1
+	Audience_AUDIENCE_PUBLIC  Audience = 2
+)
+
+// Enum value maps for Audience.
+var (
+	Audience_name = map[int32]string{
+		0: "AUDIENCE_MEMBERS",
+		1: "AUDIENCE_TAILNET",
+		2: "AUDIENCE_PUBLIC",
+	}
+	Audience_value = map[string]int32{
+		"AUDIENCE_MEMBERS": 0,
+		"AUDIENCE_TAILNET": 1,
+		"AUDIENCE_PUBLIC":  2,
+	}
+)
+
+func (x Audience) Enum() *Audience {
+	p := new(Audience)
+	*p = x
+	return p
+}
+
+func (x Audience) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Audience) Descriptor() protoreflect.EnumDescriptor {
+	return file_directory_proto_enumTypes[1].Descriptor()
+}
+
+func (Audience) Type() protoreflect.EnumType {
+	return &file_directory_proto_enumTypes[1]
+}
+
+func (x Audience) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Audience.Descriptor instead.
+func (Audience) EnumDescriptor() ([]byte, []int) {
+	return file_directory_proto_rawDescGZIP(), []int{1}
+}
+
+type Egress_Mode int32
+
+const (
+	Egress_MODE_OPEN Egress_Mode = 0
+	Egress_MODE_NONE Egress_Mode = 1
+	Egress_MODE_LIST Egress_Mode = 2
+)
+
+// Enum value maps for Egress_Mode.
+var (
+	Egress_Mode_name = map[int32]string{
+		0: "MODE_OPEN",
+		1: "MODE_NONE",
+		2: "MODE_LIST",
+	}
+	Egress_Mode_value = map[string]int32{
+		"MODE_OPEN": 0,
+		"MODE_NONE": 1,
+		"MODE_LIST": 2,
+	}
+)
+
+func (x Egress_Mode) Enum() *Egress_Mode {
+	p := new(Egress_Mode)
+	*p = x
+	return p
+}
+
+func (x Egress_Mode) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Egress_Mode) Descriptor() protoreflect.EnumDescriptor {
+	return file_directory_proto_enumTypes[2].Descriptor()
+}
+
+func (Egress_Mode) Type() protoreflect.EnumType {
+	return &file_directory_proto_enumTypes[2]
+}
+
+func (x Egress_Mode) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Egress_Mode.Descriptor instead.
+func (Egress_Mode) EnumDescriptor() ([]byte, []int) {
+	return file_directory_proto_rawDescGZIP(), []int{9, 0}
+}
+
 type TeamChange_Action int32
 
 const (
@@ -112,11 +211,11 @@ func (x TeamChange_Action) String() string {
 }
 
 func (TeamChange_Action) Descriptor() protoreflect.EnumDescriptor {
-	return file_directory_proto_enumTypes[1].Descriptor()
+	return file_directory_proto_enumTypes[3].Descriptor()
 }
 
 func (TeamChange_Action) Type() protoreflect.EnumType {
-	return &file_directory_proto_enumTypes[1]
+	return &file_directory_proto_enumTypes[3]
 }
 
 func (x TeamChange_Action) Number() protoreflect.EnumNumber {
@@ -125,7 +224,7 @@ func (x TeamChange_Action) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use TeamChange_Action.Descriptor instead.
 func (TeamChange_Action) EnumDescriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{12, 0}
+	return file_directory_proto_rawDescGZIP(), []int{15, 0}
 }
 
 type Member struct {
@@ -201,9 +300,13 @@ type Node struct {
 	// The host takes only its member's own workspaces.
 	Private bool `protobuf:"varint,6,opt,name=private,proto3" json:"private,omitempty"`
 	// An X25519 public key that secrets can be sealed to.
-	SealKey       []byte `protobuf:"bytes,7,opt,name=seal_key,json=sealKey,proto3" json:"seal_key,omitempty"`
-	Cpus          uint32 `protobuf:"varint,8,opt,name=cpus,proto3" json:"cpus,omitempty"`
-	Version       string `protobuf:"bytes,9,opt,name=version,proto3" json:"version,omitempty"`
+	SealKey []byte `protobuf:"bytes,7,opt,name=seal_key,json=sealKey,proto3" json:"seal_key,omitempty"`
+	Cpus    uint32 `protobuf:"varint,8,opt,name=cpus,proto3" json:"cpus,omitempty"`
+	Version string `protobuf:"bytes,9,opt,name=version,proto3" json:"version,omitempty"`
+	// On a tailnet: the scheme and name under which this host serves previews.
+	PreviewOrigin string `protobuf:"bytes,10,opt,name=preview_origin,json=previewOrigin,proto3" json:"preview_origin,omitempty"`
+	// The private destinations that this host's workspaces may reach.
+	Opened        []string `protobuf:"bytes,11,rep,name=opened,proto3" json:"opened,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -299,6 +402,20 @@ func (x *Node) GetVersion() string {
 		return x.Version
 	}
 	return ""
+}
+
+func (x *Node) GetPreviewOrigin() string {
+	if x != nil {
+		return x.PreviewOrigin
+	}
+	return ""
+}
+
+func (x *Node) GetOpened() []string {
+	if x != nil {
+		return x.Opened
+	}
+	return nil
 }
 
 type Team struct {
@@ -517,7 +634,9 @@ type Roster struct {
 	Teams    []*Team                `protobuf:"bytes,4,rep,name=teams,proto3" json:"teams,omitempty"`
 	Profiles []*Profile             `protobuf:"bytes,5,rep,name=profiles,proto3" json:"profiles,omitempty"`
 	// Tailnet logins under which several members have joined.
-	SharedLogins  []string `protobuf:"bytes,6,rep,name=shared_logins,json=sharedLogins,proto3" json:"shared_logins,omitempty"`
+	SharedLogins []string `protobuf:"bytes,6,rep,name=shared_logins,json=sharedLogins,proto3" json:"shared_logins,omitempty"`
+	// Agents may make previews public.
+	AgentsPublish bool `protobuf:"varint,7,opt,name=agents_publish,json=agentsPublish,proto3" json:"agents_publish,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -592,6 +711,13 @@ func (x *Roster) GetSharedLogins() []string {
 		return x.SharedLogins
 	}
 	return nil
+}
+
+func (x *Roster) GetAgentsPublish() bool {
+	if x != nil {
+		return x.AgentsPublish
+	}
+	return false
 }
 
 type Invite struct {
@@ -723,8 +849,10 @@ type Env struct {
 	CreatedAt *timestamppb.Timestamp `protobuf:"bytes,11,opt,name=created_at,json=createdAt,proto3" json:"created_at,omitempty"`
 	DeletedAt *timestamppb.Timestamp `protobuf:"bytes,12,opt,name=deleted_at,json=deletedAt,proto3" json:"deleted_at,omitempty"`
 	// Its host is to destroy the disk without waiting out the undelete period.
-	Purge         bool   `protobuf:"varint,13,opt,name=purge,proto3" json:"purge,omitempty"`
-	Lease         *Lease `protobuf:"bytes,14,opt,name=lease,proto3" json:"lease,omitempty"`
+	Purge         bool       `protobuf:"varint,13,opt,name=purge,proto3" json:"purge,omitempty"`
+	Lease         *Lease     `protobuf:"bytes,14,opt,name=lease,proto3" json:"lease,omitempty"`
+	Previews      []*Preview `protobuf:"bytes,15,rep,name=previews,proto3" json:"previews,omitempty"`
+	Egress        *Egress    `protobuf:"bytes,16,opt,name=egress,proto3" json:"egress,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -857,6 +985,267 @@ func (x *Env) GetLease() *Lease {
 	return nil
 }
 
+func (x *Env) GetPreviews() []*Preview {
+	if x != nil {
+		return x.Previews
+	}
+	return nil
+}
+
+func (x *Env) GetEgress() *Egress {
+	if x != nil {
+		return x.Egress
+	}
+	return nil
+}
+
+type Preview struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Port  uint32                 `protobuf:"varint,1,opt,name=port,proto3" json:"port,omitempty"`
+	To    Audience               `protobuf:"varint,2,opt,name=to,proto3,enum=meshd.v1.Audience" json:"to,omitempty"`
+	// A public preview is served under this name or, with none, through Funnel.
+	Domain string `protobuf:"bytes,3,opt,name=domain,proto3" json:"domain,omitempty"`
+	// The server sees the viewer's Host and Origin rather than localhost.
+	PreserveHost bool `protobuf:"varint,4,opt,name=preserve_host,json=preserveHost,proto3" json:"preserve_host,omitempty"`
+	// The state machine chooses these two. The first is unique in the mesh, and the second on the host.
+	TailnetPort   uint32 `protobuf:"varint,5,opt,name=tailnet_port,json=tailnetPort,proto3" json:"tailnet_port,omitempty"`
+	FunnelPort    uint32 `protobuf:"varint,6,opt,name=funnel_port,json=funnelPort,proto3" json:"funnel_port,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Preview) Reset() {
+	*x = Preview{}
+	mi := &file_directory_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Preview) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Preview) ProtoMessage() {}
+
+func (x *Preview) ProtoReflect() protoreflect.Message {
+	mi := &file_directory_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Preview.ProtoReflect.Descriptor instead.
+func (*Preview) Descriptor() ([]byte, []int) {
+	return file_directory_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *Preview) GetPort() uint32 {
+	if x != nil {
+		return x.Port
+	}
+	return 0
+}
+
+func (x *Preview) GetTo() Audience {
+	if x != nil {
+		return x.To
+	}
+	return Audience_AUDIENCE_MEMBERS
+}
+
+func (x *Preview) GetDomain() string {
+	if x != nil {
+		return x.Domain
+	}
+	return ""
+}
+
+func (x *Preview) GetPreserveHost() bool {
+	if x != nil {
+		return x.PreserveHost
+	}
+	return false
+}
+
+func (x *Preview) GetTailnetPort() uint32 {
+	if x != nil {
+		return x.TailnetPort
+	}
+	return 0
+}
+
+func (x *Preview) GetFunnelPort() uint32 {
+	if x != nil {
+		return x.FunnelPort
+	}
+	return 0
+}
+
+// Egress is where a workspace may connect. No mode opens a private address.
+type Egress struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Mode  Egress_Mode            `protobuf:"varint,1,opt,name=mode,proto3,enum=meshd.v1.Egress_Mode" json:"mode,omitempty"`
+	// For MODE_LIST: NAME or *.NAME.
+	Domains       []string `protobuf:"bytes,2,rep,name=domains,proto3" json:"domains,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Egress) Reset() {
+	*x = Egress{}
+	mi := &file_directory_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Egress) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Egress) ProtoMessage() {}
+
+func (x *Egress) ProtoReflect() protoreflect.Message {
+	mi := &file_directory_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Egress.ProtoReflect.Descriptor instead.
+func (*Egress) Descriptor() ([]byte, []int) {
+	return file_directory_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *Egress) GetMode() Egress_Mode {
+	if x != nil {
+		return x.Mode
+	}
+	return Egress_MODE_OPEN
+}
+
+func (x *Egress) GetDomains() []string {
+	if x != nil {
+		return x.Domains
+	}
+	return nil
+}
+
+type Secret struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Changes with the value.
+	Id string `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	// The variable that holds its placeholder.
+	Name string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	// NAME or *.NAME, with :PORT unless that is 443.
+	Hosts []string `protobuf:"bytes,3,rep,name=hosts,proto3" json:"hosts,omitempty"`
+	// Who set it.
+	Member string `protobuf:"bytes,4,opt,name=member,proto3" json:"member,omitempty"`
+	// It is for one workspace, for a team's, or with neither for the member's personal ones.
+	Env  string `protobuf:"bytes,5,opt,name=env,proto3" json:"env,omitempty"`
+	Team string `protobuf:"bytes,6,opt,name=team,proto3" json:"team,omitempty"`
+	// It serves whoever uses the workspace, and not only its member.
+	Shared        bool          `protobuf:"varint,7,opt,name=shared,proto3" json:"shared,omitempty"`
+	Boxes         []*Secret_Box `protobuf:"bytes,8,rep,name=boxes,proto3" json:"boxes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Secret) Reset() {
+	*x = Secret{}
+	mi := &file_directory_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Secret) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Secret) ProtoMessage() {}
+
+func (x *Secret) ProtoReflect() protoreflect.Message {
+	mi := &file_directory_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Secret.ProtoReflect.Descriptor instead.
+func (*Secret) Descriptor() ([]byte, []int) {
+	return file_directory_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *Secret) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *Secret) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Secret) GetHosts() []string {
+	if x != nil {
+		return x.Hosts
+	}
+	return nil
+}
+
+func (x *Secret) GetMember() string {
+	if x != nil {
+		return x.Member
+	}
+	return ""
+}
+
+func (x *Secret) GetEnv() string {
+	if x != nil {
+		return x.Env
+	}
+	return ""
+}
+
+func (x *Secret) GetTeam() string {
+	if x != nil {
+		return x.Team
+	}
+	return ""
+}
+
+func (x *Secret) GetShared() bool {
+	if x != nil {
+		return x.Shared
+	}
+	return false
+}
+
+func (x *Secret) GetBoxes() []*Secret_Box {
+	if x != nil {
+		return x.Boxes
+	}
+	return nil
+}
+
 type Lease struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Holder string                 `protobuf:"bytes,1,opt,name=holder,proto3" json:"holder,omitempty"`
@@ -872,7 +1261,7 @@ type Lease struct {
 
 func (x *Lease) Reset() {
 	*x = Lease{}
-	mi := &file_directory_proto_msgTypes[8]
+	mi := &file_directory_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -884,7 +1273,7 @@ func (x *Lease) String() string {
 func (*Lease) ProtoMessage() {}
 
 func (x *Lease) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[8]
+	mi := &file_directory_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -897,7 +1286,7 @@ func (x *Lease) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Lease.ProtoReflect.Descriptor instead.
 func (*Lease) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{8}
+	return file_directory_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Lease) GetHolder() string {
@@ -945,7 +1334,7 @@ type Hold struct {
 
 func (x *Hold) Reset() {
 	*x = Hold{}
-	mi := &file_directory_proto_msgTypes[9]
+	mi := &file_directory_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -957,7 +1346,7 @@ func (x *Hold) String() string {
 func (*Hold) ProtoMessage() {}
 
 func (x *Hold) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[9]
+	mi := &file_directory_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -970,7 +1359,7 @@ func (x *Hold) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Hold.ProtoReflect.Descriptor instead.
 func (*Hold) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{9}
+	return file_directory_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Hold) GetId() string {
@@ -1027,13 +1416,15 @@ type View struct {
 	// For hosts only.
 	Invites        []*Invite `protobuf:"bytes,5,rep,name=invites,proto3" json:"invites,omitempty"`
 	RecentCommands []string  `protobuf:"bytes,6,rep,name=recent_commands,json=recentCommands,proto3" json:"recent_commands,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// With the roster.
+	Secrets       []*Secret `protobuf:"bytes,7,rep,name=secrets,proto3" json:"secrets,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *View) Reset() {
 	*x = View{}
-	mi := &file_directory_proto_msgTypes[10]
+	mi := &file_directory_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1045,7 +1436,7 @@ func (x *View) String() string {
 func (*View) ProtoMessage() {}
 
 func (x *View) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[10]
+	mi := &file_directory_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1058,7 +1449,7 @@ func (x *View) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use View.ProtoReflect.Descriptor instead.
 func (*View) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{10}
+	return file_directory_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *View) GetIndex() uint64 {
@@ -1103,6 +1494,13 @@ func (x *View) GetRecentCommands() []string {
 	return nil
 }
 
+func (x *View) GetSecrets() []*Secret {
+	if x != nil {
+		return x.Secrets
+	}
+	return nil
+}
+
 // Command is one entry of the log.
 type Command struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1132,6 +1530,13 @@ type Command struct {
 	//	*Command_Renew
 	//	*Command_Release
 	//	*Command_Expire
+	//	*Command_ChangePreview
+	//	*Command_LetAgentsPublish
+	//	*Command_SetEgress_
+	//	*Command_Open
+	//	*Command_SetSecret
+	//	*Command_ShareSecret
+	//	*Command_RemoveSecret
 	Op            isCommand_Op `protobuf_oneof:"op"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1139,7 +1544,7 @@ type Command struct {
 
 func (x *Command) Reset() {
 	*x = Command{}
-	mi := &file_directory_proto_msgTypes[11]
+	mi := &file_directory_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1151,7 +1556,7 @@ func (x *Command) String() string {
 func (*Command) ProtoMessage() {}
 
 func (x *Command) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[11]
+	mi := &file_directory_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1164,7 +1569,7 @@ func (x *Command) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command.ProtoReflect.Descriptor instead.
 func (*Command) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{11}
+	return file_directory_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Command) GetId() string {
@@ -1366,6 +1771,69 @@ func (x *Command) GetExpire() *Command_HoldChange {
 	return nil
 }
 
+func (x *Command) GetChangePreview() *Command_PreviewChange {
+	if x != nil {
+		if x, ok := x.Op.(*Command_ChangePreview); ok {
+			return x.ChangePreview
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetLetAgentsPublish() bool {
+	if x != nil {
+		if x, ok := x.Op.(*Command_LetAgentsPublish); ok {
+			return x.LetAgentsPublish
+		}
+	}
+	return false
+}
+
+func (x *Command) GetSetEgress() *Command_SetEgress {
+	if x != nil {
+		if x, ok := x.Op.(*Command_SetEgress_); ok {
+			return x.SetEgress
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetOpen() *Opening {
+	if x != nil {
+		if x, ok := x.Op.(*Command_Open); ok {
+			return x.Open
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetSetSecret() *Secret {
+	if x != nil {
+		if x, ok := x.Op.(*Command_SetSecret); ok {
+			return x.SetSecret
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetShareSecret() *Secret {
+	if x != nil {
+		if x, ok := x.Op.(*Command_ShareSecret); ok {
+			return x.ShareSecret
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetRemoveSecret() *Secret {
+	if x != nil {
+		if x, ok := x.Op.(*Command_RemoveSecret); ok {
+			return x.RemoveSecret
+		}
+	}
+	return nil
+}
+
 type isCommand_Op interface {
 	isCommand_Op()
 }
@@ -1446,6 +1914,35 @@ type Command_Expire struct {
 	Expire *Command_HoldChange `protobuf:"bytes,33,opt,name=expire,proto3,oneof"`
 }
 
+type Command_ChangePreview struct {
+	ChangePreview *Command_PreviewChange `protobuf:"bytes,40,opt,name=change_preview,json=changePreview,proto3,oneof"`
+}
+
+type Command_LetAgentsPublish struct {
+	LetAgentsPublish bool `protobuf:"varint,41,opt,name=let_agents_publish,json=letAgentsPublish,proto3,oneof"`
+}
+
+type Command_SetEgress_ struct {
+	SetEgress *Command_SetEgress `protobuf:"bytes,42,opt,name=set_egress,json=setEgress,proto3,oneof"`
+}
+
+type Command_Open struct {
+	Open *Opening `protobuf:"bytes,43,opt,name=open,proto3,oneof"`
+}
+
+type Command_SetSecret struct {
+	SetSecret *Secret `protobuf:"bytes,44,opt,name=set_secret,json=setSecret,proto3,oneof"`
+}
+
+type Command_ShareSecret struct {
+	// Its boxes are added to those of the secret with its id.
+	ShareSecret *Secret `protobuf:"bytes,45,opt,name=share_secret,json=shareSecret,proto3,oneof"`
+}
+
+type Command_RemoveSecret struct {
+	RemoveSecret *Secret `protobuf:"bytes,46,opt,name=remove_secret,json=removeSecret,proto3,oneof"`
+}
+
 func (*Command_Found_) isCommand_Op() {}
 
 func (*Command_AddInvite) isCommand_Op() {}
@@ -1484,6 +1981,20 @@ func (*Command_Release) isCommand_Op() {}
 
 func (*Command_Expire) isCommand_Op() {}
 
+func (*Command_ChangePreview) isCommand_Op() {}
+
+func (*Command_LetAgentsPublish) isCommand_Op() {}
+
+func (*Command_SetEgress_) isCommand_Op() {}
+
+func (*Command_Open) isCommand_Op() {}
+
+func (*Command_SetSecret) isCommand_Op() {}
+
+func (*Command_ShareSecret) isCommand_Op() {}
+
+func (*Command_RemoveSecret) isCommand_Op() {}
+
 type TeamChange struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Team          string                 `protobuf:"bytes,1,opt,name=team,proto3" json:"team,omitempty"`
@@ -1495,7 +2006,7 @@ type TeamChange struct {
 
 func (x *TeamChange) Reset() {
 	*x = TeamChange{}
-	mi := &file_directory_proto_msgTypes[12]
+	mi := &file_directory_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1507,7 +2018,7 @@ func (x *TeamChange) String() string {
 func (*TeamChange) ProtoMessage() {}
 
 func (x *TeamChange) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[12]
+	mi := &file_directory_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1520,7 +2031,7 @@ func (x *TeamChange) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TeamChange.ProtoReflect.Descriptor instead.
 func (*TeamChange) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{12}
+	return file_directory_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *TeamChange) GetTeam() string {
@@ -1555,7 +2066,7 @@ type SetNode struct {
 
 func (x *SetNode) Reset() {
 	*x = SetNode{}
-	mi := &file_directory_proto_msgTypes[13]
+	mi := &file_directory_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1567,7 +2078,7 @@ func (x *SetNode) String() string {
 func (*SetNode) ProtoMessage() {}
 
 func (x *SetNode) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[13]
+	mi := &file_directory_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1580,7 +2091,7 @@ func (x *SetNode) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetNode.ProtoReflect.Descriptor instead.
 func (*SetNode) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{13}
+	return file_directory_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *SetNode) GetNode() string {
@@ -1615,7 +2126,7 @@ type Removal struct {
 
 func (x *Removal) Reset() {
 	*x = Removal{}
-	mi := &file_directory_proto_msgTypes[14]
+	mi := &file_directory_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1627,7 +2138,7 @@ func (x *Removal) String() string {
 func (*Removal) ProtoMessage() {}
 
 func (x *Removal) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[14]
+	mi := &file_directory_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1640,7 +2151,7 @@ func (x *Removal) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Removal.ProtoReflect.Descriptor instead.
 func (*Removal) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{14}
+	return file_directory_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Removal) GetName() string {
@@ -1657,6 +2168,240 @@ func (x *Removal) GetForce() bool {
 	return false
 }
 
+// Opening lets a host's workspaces reach private destinations, or takes that back.
+type Opening struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Node          string                 `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
+	Destinations  []string               `protobuf:"bytes,2,rep,name=destinations,proto3" json:"destinations,omitempty"`
+	Remove        bool                   `protobuf:"varint,3,opt,name=remove,proto3" json:"remove,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Opening) Reset() {
+	*x = Opening{}
+	mi := &file_directory_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Opening) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Opening) ProtoMessage() {}
+
+func (x *Opening) ProtoReflect() protoreflect.Message {
+	mi := &file_directory_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Opening.ProtoReflect.Descriptor instead.
+func (*Opening) Descriptor() ([]byte, []int) {
+	return file_directory_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *Opening) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
+func (x *Opening) GetDestinations() []string {
+	if x != nil {
+		return x.Destinations
+	}
+	return nil
+}
+
+func (x *Opening) GetRemove() bool {
+	if x != nil {
+		return x.Remove
+	}
+	return false
+}
+
+// Box is the value, sealed to one node's key.
+type Secret_Box struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Node          string                 `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
+	Sealed        []byte                 `protobuf:"bytes,2,opt,name=sealed,proto3" json:"sealed,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Secret_Box) Reset() {
+	*x = Secret_Box{}
+	mi := &file_directory_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Secret_Box) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Secret_Box) ProtoMessage() {}
+
+func (x *Secret_Box) ProtoReflect() protoreflect.Message {
+	mi := &file_directory_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Secret_Box.ProtoReflect.Descriptor instead.
+func (*Secret_Box) Descriptor() ([]byte, []int) {
+	return file_directory_proto_rawDescGZIP(), []int{10, 0}
+}
+
+func (x *Secret_Box) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
+func (x *Secret_Box) GetSealed() []byte {
+	if x != nil {
+		return x.Sealed
+	}
+	return nil
+}
+
+type Command_PreviewChange struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Env           string                 `protobuf:"bytes,1,opt,name=env,proto3" json:"env,omitempty"`
+	Preview       *Preview               `protobuf:"bytes,2,opt,name=preview,proto3" json:"preview,omitempty"`
+	Remove        bool                   `protobuf:"varint,3,opt,name=remove,proto3" json:"remove,omitempty"`
+	ByAgent       bool                   `protobuf:"varint,4,opt,name=by_agent,json=byAgent,proto3" json:"by_agent,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Command_PreviewChange) Reset() {
+	*x = Command_PreviewChange{}
+	mi := &file_directory_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Command_PreviewChange) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Command_PreviewChange) ProtoMessage() {}
+
+func (x *Command_PreviewChange) ProtoReflect() protoreflect.Message {
+	mi := &file_directory_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Command_PreviewChange.ProtoReflect.Descriptor instead.
+func (*Command_PreviewChange) Descriptor() ([]byte, []int) {
+	return file_directory_proto_rawDescGZIP(), []int{14, 0}
+}
+
+func (x *Command_PreviewChange) GetEnv() string {
+	if x != nil {
+		return x.Env
+	}
+	return ""
+}
+
+func (x *Command_PreviewChange) GetPreview() *Preview {
+	if x != nil {
+		return x.Preview
+	}
+	return nil
+}
+
+func (x *Command_PreviewChange) GetRemove() bool {
+	if x != nil {
+		return x.Remove
+	}
+	return false
+}
+
+func (x *Command_PreviewChange) GetByAgent() bool {
+	if x != nil {
+		return x.ByAgent
+	}
+	return false
+}
+
+type Command_SetEgress struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Env           string                 `protobuf:"bytes,1,opt,name=env,proto3" json:"env,omitempty"`
+	Egress        *Egress                `protobuf:"bytes,2,opt,name=egress,proto3" json:"egress,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Command_SetEgress) Reset() {
+	*x = Command_SetEgress{}
+	mi := &file_directory_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Command_SetEgress) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Command_SetEgress) ProtoMessage() {}
+
+func (x *Command_SetEgress) ProtoReflect() protoreflect.Message {
+	mi := &file_directory_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Command_SetEgress.ProtoReflect.Descriptor instead.
+func (*Command_SetEgress) Descriptor() ([]byte, []int) {
+	return file_directory_proto_rawDescGZIP(), []int{14, 1}
+}
+
+func (x *Command_SetEgress) GetEnv() string {
+	if x != nil {
+		return x.Env
+	}
+	return ""
+}
+
+func (x *Command_SetEgress) GetEgress() *Egress {
+	if x != nil {
+		return x.Egress
+	}
+	return nil
+}
+
 type Command_Found struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	MeshId        string                 `protobuf:"bytes,1,opt,name=mesh_id,json=meshId,proto3" json:"mesh_id,omitempty"`
@@ -1669,7 +2414,7 @@ type Command_Found struct {
 
 func (x *Command_Found) Reset() {
 	*x = Command_Found{}
-	mi := &file_directory_proto_msgTypes[15]
+	mi := &file_directory_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1681,7 +2426,7 @@ func (x *Command_Found) String() string {
 func (*Command_Found) ProtoMessage() {}
 
 func (x *Command_Found) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[15]
+	mi := &file_directory_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1694,7 +2439,7 @@ func (x *Command_Found) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command_Found.ProtoReflect.Descriptor instead.
 func (*Command_Found) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{11, 0}
+	return file_directory_proto_rawDescGZIP(), []int{14, 2}
 }
 
 func (x *Command_Found) GetMeshId() string {
@@ -1739,7 +2484,7 @@ type Command_Enrol struct {
 
 func (x *Command_Enrol) Reset() {
 	*x = Command_Enrol{}
-	mi := &file_directory_proto_msgTypes[16]
+	mi := &file_directory_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1751,7 +2496,7 @@ func (x *Command_Enrol) String() string {
 func (*Command_Enrol) ProtoMessage() {}
 
 func (x *Command_Enrol) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[16]
+	mi := &file_directory_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1764,7 +2509,7 @@ func (x *Command_Enrol) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command_Enrol.ProtoReflect.Descriptor instead.
 func (*Command_Enrol) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{11, 1}
+	return file_directory_proto_rawDescGZIP(), []int{14, 3}
 }
 
 func (x *Command_Enrol) GetInviteHash() []byte {
@@ -1807,7 +2552,7 @@ type Command_RegisterEnv struct {
 
 func (x *Command_RegisterEnv) Reset() {
 	*x = Command_RegisterEnv{}
-	mi := &file_directory_proto_msgTypes[17]
+	mi := &file_directory_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1819,7 +2564,7 @@ func (x *Command_RegisterEnv) String() string {
 func (*Command_RegisterEnv) ProtoMessage() {}
 
 func (x *Command_RegisterEnv) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[17]
+	mi := &file_directory_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1832,7 +2577,7 @@ func (x *Command_RegisterEnv) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command_RegisterEnv.ProtoReflect.Descriptor instead.
 func (*Command_RegisterEnv) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{11, 2}
+	return file_directory_proto_rawDescGZIP(), []int{14, 4}
 }
 
 func (x *Command_RegisterEnv) GetEnv() *Env {
@@ -1860,7 +2605,7 @@ type Command_EditEnv struct {
 
 func (x *Command_EditEnv) Reset() {
 	*x = Command_EditEnv{}
-	mi := &file_directory_proto_msgTypes[18]
+	mi := &file_directory_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1872,7 +2617,7 @@ func (x *Command_EditEnv) String() string {
 func (*Command_EditEnv) ProtoMessage() {}
 
 func (x *Command_EditEnv) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[18]
+	mi := &file_directory_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1885,7 +2630,7 @@ func (x *Command_EditEnv) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command_EditEnv.ProtoReflect.Descriptor instead.
 func (*Command_EditEnv) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{11, 3}
+	return file_directory_proto_rawDescGZIP(), []int{14, 5}
 }
 
 func (x *Command_EditEnv) GetId() string {
@@ -1919,7 +2664,7 @@ type Command_DeleteEnv struct {
 
 func (x *Command_DeleteEnv) Reset() {
 	*x = Command_DeleteEnv{}
-	mi := &file_directory_proto_msgTypes[19]
+	mi := &file_directory_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1931,7 +2676,7 @@ func (x *Command_DeleteEnv) String() string {
 func (*Command_DeleteEnv) ProtoMessage() {}
 
 func (x *Command_DeleteEnv) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[19]
+	mi := &file_directory_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1944,7 +2689,7 @@ func (x *Command_DeleteEnv) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command_DeleteEnv.ProtoReflect.Descriptor instead.
 func (*Command_DeleteEnv) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{11, 4}
+	return file_directory_proto_rawDescGZIP(), []int{14, 6}
 }
 
 func (x *Command_DeleteEnv) GetId() string {
@@ -1972,7 +2717,7 @@ type Command_ForgetEnv struct {
 
 func (x *Command_ForgetEnv) Reset() {
 	*x = Command_ForgetEnv{}
-	mi := &file_directory_proto_msgTypes[20]
+	mi := &file_directory_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1984,7 +2729,7 @@ func (x *Command_ForgetEnv) String() string {
 func (*Command_ForgetEnv) ProtoMessage() {}
 
 func (x *Command_ForgetEnv) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[20]
+	mi := &file_directory_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1997,7 +2742,7 @@ func (x *Command_ForgetEnv) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command_ForgetEnv.ProtoReflect.Descriptor instead.
 func (*Command_ForgetEnv) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{11, 5}
+	return file_directory_proto_rawDescGZIP(), []int{14, 7}
 }
 
 func (x *Command_ForgetEnv) GetId() string {
@@ -2023,7 +2768,7 @@ type Command_EnvId struct {
 
 func (x *Command_EnvId) Reset() {
 	*x = Command_EnvId{}
-	mi := &file_directory_proto_msgTypes[21]
+	mi := &file_directory_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2035,7 +2780,7 @@ func (x *Command_EnvId) String() string {
 func (*Command_EnvId) ProtoMessage() {}
 
 func (x *Command_EnvId) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[21]
+	mi := &file_directory_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2048,7 +2793,7 @@ func (x *Command_EnvId) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command_EnvId.ProtoReflect.Descriptor instead.
 func (*Command_EnvId) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{11, 6}
+	return file_directory_proto_rawDescGZIP(), []int{14, 8}
 }
 
 func (x *Command_EnvId) GetId() string {
@@ -2071,7 +2816,7 @@ type Command_HoldChange struct {
 
 func (x *Command_HoldChange) Reset() {
 	*x = Command_HoldChange{}
-	mi := &file_directory_proto_msgTypes[22]
+	mi := &file_directory_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2083,7 +2828,7 @@ func (x *Command_HoldChange) String() string {
 func (*Command_HoldChange) ProtoMessage() {}
 
 func (x *Command_HoldChange) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[22]
+	mi := &file_directory_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2096,7 +2841,7 @@ func (x *Command_HoldChange) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command_HoldChange.ProtoReflect.Descriptor instead.
 func (*Command_HoldChange) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{11, 7}
+	return file_directory_proto_rawDescGZIP(), []int{14, 9}
 }
 
 func (x *Command_HoldChange) GetEnv() string {
@@ -2135,7 +2880,7 @@ const file_directory_proto_rawDesc = "" +
 	"\x06Member\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05admin\x18\x02 \x01(\bR\x05admin\x12\x14\n" +
-	"\x05login\x18\x03 \x01(\tR\x05login\"\xdf\x01\n" +
+	"\x05login\x18\x03 \x01(\tR\x05login\"\x9e\x02\n" +
 	"\x04Node\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x16\n" +
@@ -2145,7 +2890,10 @@ const file_directory_proto_rawDesc = "" +
 	"\aprivate\x18\x06 \x01(\bR\aprivate\x12\x19\n" +
 	"\bseal_key\x18\a \x01(\fR\asealKey\x12\x12\n" +
 	"\x04cpus\x18\b \x01(\rR\x04cpus\x12\x18\n" +
-	"\aversion\x18\t \x01(\tR\aversion\"N\n" +
+	"\aversion\x18\t \x01(\tR\aversion\x12%\n" +
+	"\x0epreview_origin\x18\n" +
+	" \x01(\tR\rpreviewOrigin\x12\x16\n" +
+	"\x06opened\x18\v \x03(\tR\x06opened\"N\n" +
 	"\x04Team\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\amembers\x18\x02 \x03(\tR\amembers\x12\x18\n" +
@@ -2161,14 +2909,15 @@ const file_directory_proto_rawDesc = "" +
 	"\x06limits\x18\x02 \x01(\v2\x10.meshd.v1.LimitsR\x06limits\x12\x19\n" +
 	"\bmax_envs\x18\x03 \x01(\rR\amaxEnvs\x12-\n" +
 	"\x04idle\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x04idle\x12\x18\n" +
-	"\adefault\x18\x05 \x01(\bR\adefault\"\xed\x01\n" +
+	"\adefault\x18\x05 \x01(\bR\adefault\"\x94\x02\n" +
 	"\x06Roster\x12\x17\n" +
 	"\amesh_id\x18\x01 \x01(\tR\x06meshId\x12*\n" +
 	"\amembers\x18\x02 \x03(\v2\x10.meshd.v1.MemberR\amembers\x12$\n" +
 	"\x05nodes\x18\x03 \x03(\v2\x0e.meshd.v1.NodeR\x05nodes\x12$\n" +
 	"\x05teams\x18\x04 \x03(\v2\x0e.meshd.v1.TeamR\x05teams\x12-\n" +
 	"\bprofiles\x18\x05 \x03(\v2\x11.meshd.v1.ProfileR\bprofiles\x12#\n" +
-	"\rshared_logins\x18\x06 \x03(\tR\fsharedLogins\"\xfb\x01\n" +
+	"\rshared_logins\x18\x06 \x03(\tR\fsharedLogins\x12%\n" +
+	"\x0eagents_publish\x18\a \x01(\bR\ragentsPublish\"\xfb\x01\n" +
 	"\x06Invite\x12\x12\n" +
 	"\x04hash\x18\x01 \x01(\fR\x04hash\x12\x16\n" +
 	"\x06member\x18\x02 \x01(\tR\x06member\x12\x14\n" +
@@ -2180,7 +2929,7 @@ const file_directory_proto_rawDesc = "" +
 	"\n" +
 	"created_by\x18\a \x01(\tR\tcreatedBy\x12\x17\n" +
 	"\aused_by\x18\b \x01(\tR\x06usedBy\x12\x14\n" +
-	"\x05login\x18\t \x01(\tR\x05login\"\x9c\x03\n" +
+	"\x05login\x18\t \x01(\tR\x05login\"\xf5\x03\n" +
 	"\x03Env\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12 \n" +
@@ -2198,7 +2947,36 @@ const file_directory_proto_rawDesc = "" +
 	"\n" +
 	"deleted_at\x18\f \x01(\v2\x1a.google.protobuf.TimestampR\tdeletedAt\x12\x14\n" +
 	"\x05purge\x18\r \x01(\bR\x05purge\x12%\n" +
-	"\x05lease\x18\x0e \x01(\v2\x0f.meshd.v1.LeaseR\x05lease\"\x85\x01\n" +
+	"\x05lease\x18\x0e \x01(\v2\x0f.meshd.v1.LeaseR\x05lease\x12-\n" +
+	"\bpreviews\x18\x0f \x03(\v2\x11.meshd.v1.PreviewR\bpreviews\x12(\n" +
+	"\x06egress\x18\x10 \x01(\v2\x10.meshd.v1.EgressR\x06egress\"\xc2\x01\n" +
+	"\aPreview\x12\x12\n" +
+	"\x04port\x18\x01 \x01(\rR\x04port\x12\"\n" +
+	"\x02to\x18\x02 \x01(\x0e2\x12.meshd.v1.AudienceR\x02to\x12\x16\n" +
+	"\x06domain\x18\x03 \x01(\tR\x06domain\x12#\n" +
+	"\rpreserve_host\x18\x04 \x01(\bR\fpreserveHost\x12!\n" +
+	"\ftailnet_port\x18\x05 \x01(\rR\vtailnetPort\x12\x1f\n" +
+	"\vfunnel_port\x18\x06 \x01(\rR\n" +
+	"funnelPort\"\x82\x01\n" +
+	"\x06Egress\x12)\n" +
+	"\x04mode\x18\x01 \x01(\x0e2\x15.meshd.v1.Egress.ModeR\x04mode\x12\x18\n" +
+	"\adomains\x18\x02 \x03(\tR\adomains\"3\n" +
+	"\x04Mode\x12\r\n" +
+	"\tMODE_OPEN\x10\x00\x12\r\n" +
+	"\tMODE_NONE\x10\x01\x12\r\n" +
+	"\tMODE_LIST\x10\x02\"\xf7\x01\n" +
+	"\x06Secret\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x12\x14\n" +
+	"\x05hosts\x18\x03 \x03(\tR\x05hosts\x12\x16\n" +
+	"\x06member\x18\x04 \x01(\tR\x06member\x12\x10\n" +
+	"\x03env\x18\x05 \x01(\tR\x03env\x12\x12\n" +
+	"\x04team\x18\x06 \x01(\tR\x04team\x12\x16\n" +
+	"\x06shared\x18\a \x01(\bR\x06shared\x12*\n" +
+	"\x05boxes\x18\b \x03(\v2\x14.meshd.v1.Secret.BoxR\x05boxes\x1a1\n" +
+	"\x03Box\x12\x12\n" +
+	"\x04node\x18\x01 \x01(\tR\x04node\x12\x16\n" +
+	"\x06sealed\x18\x02 \x01(\fR\x06sealed\"\x85\x01\n" +
 	"\x05Lease\x12\x16\n" +
 	"\x06holder\x18\x01 \x01(\tR\x06holder\x12\x14\n" +
 	"\x05token\x18\x02 \x01(\x04R\x05token\x12$\n" +
@@ -2211,14 +2989,15 @@ const file_directory_proto_rawDesc = "" +
 	"expires_at\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\texpiresAt\x12\x1a\n" +
 	"\brevision\x18\x04 \x01(\x04R\brevision\x12\x16\n" +
 	"\x06member\x18\x05 \x01(\tR\x06member\x12\x12\n" +
-	"\x04node\x18\x06 \x01(\tR\x04node\"\xe1\x01\n" +
+	"\x04node\x18\x06 \x01(\tR\x04node\"\x8d\x02\n" +
 	"\x04View\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\x04R\x05index\x12(\n" +
 	"\x06roster\x18\x02 \x01(\v2\x10.meshd.v1.RosterR\x06roster\x12!\n" +
 	"\x04envs\x18\x03 \x03(\v2\r.meshd.v1.EnvR\x04envs\x12!\n" +
 	"\fremoved_envs\x18\x04 \x03(\tR\vremovedEnvs\x12*\n" +
 	"\ainvites\x18\x05 \x03(\v2\x10.meshd.v1.InviteR\ainvites\x12'\n" +
-	"\x0frecent_commands\x18\x06 \x03(\tR\x0erecentCommands\"\xaf\x0e\n" +
+	"\x0frecent_commands\x18\x06 \x03(\tR\x0erecentCommands\x12*\n" +
+	"\asecrets\x18\a \x03(\v2\x10.meshd.v1.SecretR\asecrets\"\x80\x13\n" +
 	"\aCommand\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x16\n" +
@@ -2249,7 +3028,24 @@ const file_directory_proto_rawDesc = "" +
 	"\aacquire\x18\x1e \x01(\v2\x1c.meshd.v1.Command.HoldChangeH\x00R\aacquire\x124\n" +
 	"\x05renew\x18\x1f \x01(\v2\x1c.meshd.v1.Command.HoldChangeH\x00R\x05renew\x128\n" +
 	"\arelease\x18  \x01(\v2\x1c.meshd.v1.Command.HoldChangeH\x00R\arelease\x126\n" +
-	"\x06expire\x18! \x01(\v2\x1c.meshd.v1.Command.HoldChangeH\x00R\x06expire\x1a\x89\x01\n" +
+	"\x06expire\x18! \x01(\v2\x1c.meshd.v1.Command.HoldChangeH\x00R\x06expire\x12H\n" +
+	"\x0echange_preview\x18( \x01(\v2\x1f.meshd.v1.Command.PreviewChangeH\x00R\rchangePreview\x12.\n" +
+	"\x12let_agents_publish\x18) \x01(\bH\x00R\x10letAgentsPublish\x12<\n" +
+	"\n" +
+	"set_egress\x18* \x01(\v2\x1b.meshd.v1.Command.SetEgressH\x00R\tsetEgress\x12'\n" +
+	"\x04open\x18+ \x01(\v2\x11.meshd.v1.OpeningH\x00R\x04open\x121\n" +
+	"\n" +
+	"set_secret\x18, \x01(\v2\x10.meshd.v1.SecretH\x00R\tsetSecret\x125\n" +
+	"\fshare_secret\x18- \x01(\v2\x10.meshd.v1.SecretH\x00R\vshareSecret\x127\n" +
+	"\rremove_secret\x18. \x01(\v2\x10.meshd.v1.SecretH\x00R\fremoveSecret\x1a\x81\x01\n" +
+	"\rPreviewChange\x12\x10\n" +
+	"\x03env\x18\x01 \x01(\tR\x03env\x12+\n" +
+	"\apreview\x18\x02 \x01(\v2\x11.meshd.v1.PreviewR\apreview\x12\x16\n" +
+	"\x06remove\x18\x03 \x01(\bR\x06remove\x12\x19\n" +
+	"\bby_agent\x18\x04 \x01(\bR\abyAgent\x1aG\n" +
+	"\tSetEgress\x12\x10\n" +
+	"\x03env\x18\x01 \x01(\tR\x03env\x12(\n" +
+	"\x06egress\x18\x02 \x01(\v2\x10.meshd.v1.EgressR\x06egress\x1a\x89\x01\n" +
 	"\x05Found\x12\x17\n" +
 	"\amesh_id\x18\x01 \x01(\tR\x06meshId\x12\"\n" +
 	"\x04node\x18\x02 \x01(\v2\x0e.meshd.v1.NodeR\x04node\x12-\n" +
@@ -2304,12 +3100,20 @@ const file_directory_proto_rawDesc = "" +
 	"\b_private\"3\n" +
 	"\aRemoval\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
-	"\x05force\x18\x02 \x01(\bR\x05force*M\n" +
+	"\x05force\x18\x02 \x01(\bR\x05force\"Y\n" +
+	"\aOpening\x12\x12\n" +
+	"\x04node\x18\x01 \x01(\tR\x04node\x12\"\n" +
+	"\fdestinations\x18\x02 \x03(\tR\fdestinations\x12\x16\n" +
+	"\x06remove\x18\x03 \x01(\bR\x06remove*M\n" +
 	"\x04Role\x12\x14\n" +
 	"\x10ROLE_UNSPECIFIED\x10\x00\x12\x0f\n" +
 	"\vROLE_DEVICE\x10\x01\x12\r\n" +
 	"\tROLE_HOST\x10\x02\x12\x0f\n" +
-	"\vROLE_SERVER\x10\x03B)Z'github.com/meshd-project/meshd/mesh/apib\x06proto3"
+	"\vROLE_SERVER\x10\x03*K\n" +
+	"\bAudience\x12\x14\n" +
+	"\x10AUDIENCE_MEMBERS\x10\x00\x12\x14\n" +
+	"\x10AUDIENCE_TAILNET\x10\x01\x12\x13\n" +
+	"\x0fAUDIENCE_PUBLIC\x10\x02B)Z'github.com/meshd-project/meshd/mesh/apib\x06proto3"
 
 var (
 	file_directory_proto_rawDescOnce sync.Once
@@ -2323,87 +3127,110 @@ func file_directory_proto_rawDescGZIP() []byte {
 	return file_directory_proto_rawDescData
 }
 
-var file_directory_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_directory_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
+var file_directory_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
+var file_directory_proto_msgTypes = make([]protoimpl.MessageInfo, 30)
 var file_directory_proto_goTypes = []any{
 	(Role)(0),                     // 0: meshd.v1.Role
-	(TeamChange_Action)(0),        // 1: meshd.v1.TeamChange.Action
-	(*Member)(nil),                // 2: meshd.v1.Member
-	(*Node)(nil),                  // 3: meshd.v1.Node
-	(*Team)(nil),                  // 4: meshd.v1.Team
-	(*Limits)(nil),                // 5: meshd.v1.Limits
-	(*Profile)(nil),               // 6: meshd.v1.Profile
-	(*Roster)(nil),                // 7: meshd.v1.Roster
-	(*Invite)(nil),                // 8: meshd.v1.Invite
-	(*Env)(nil),                   // 9: meshd.v1.Env
-	(*Lease)(nil),                 // 10: meshd.v1.Lease
-	(*Hold)(nil),                  // 11: meshd.v1.Hold
-	(*View)(nil),                  // 12: meshd.v1.View
-	(*Command)(nil),               // 13: meshd.v1.Command
-	(*TeamChange)(nil),            // 14: meshd.v1.TeamChange
-	(*SetNode)(nil),               // 15: meshd.v1.SetNode
-	(*Removal)(nil),               // 16: meshd.v1.Removal
-	(*Command_Found)(nil),         // 17: meshd.v1.Command.Found
-	(*Command_Enrol)(nil),         // 18: meshd.v1.Command.Enrol
-	(*Command_RegisterEnv)(nil),   // 19: meshd.v1.Command.RegisterEnv
-	(*Command_EditEnv)(nil),       // 20: meshd.v1.Command.EditEnv
-	(*Command_DeleteEnv)(nil),     // 21: meshd.v1.Command.DeleteEnv
-	(*Command_ForgetEnv)(nil),     // 22: meshd.v1.Command.ForgetEnv
-	(*Command_EnvId)(nil),         // 23: meshd.v1.Command.EnvId
-	(*Command_HoldChange)(nil),    // 24: meshd.v1.Command.HoldChange
-	(*durationpb.Duration)(nil),   // 25: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 26: google.protobuf.Timestamp
+	(Audience)(0),                 // 1: meshd.v1.Audience
+	(Egress_Mode)(0),              // 2: meshd.v1.Egress.Mode
+	(TeamChange_Action)(0),        // 3: meshd.v1.TeamChange.Action
+	(*Member)(nil),                // 4: meshd.v1.Member
+	(*Node)(nil),                  // 5: meshd.v1.Node
+	(*Team)(nil),                  // 6: meshd.v1.Team
+	(*Limits)(nil),                // 7: meshd.v1.Limits
+	(*Profile)(nil),               // 8: meshd.v1.Profile
+	(*Roster)(nil),                // 9: meshd.v1.Roster
+	(*Invite)(nil),                // 10: meshd.v1.Invite
+	(*Env)(nil),                   // 11: meshd.v1.Env
+	(*Preview)(nil),               // 12: meshd.v1.Preview
+	(*Egress)(nil),                // 13: meshd.v1.Egress
+	(*Secret)(nil),                // 14: meshd.v1.Secret
+	(*Lease)(nil),                 // 15: meshd.v1.Lease
+	(*Hold)(nil),                  // 16: meshd.v1.Hold
+	(*View)(nil),                  // 17: meshd.v1.View
+	(*Command)(nil),               // 18: meshd.v1.Command
+	(*TeamChange)(nil),            // 19: meshd.v1.TeamChange
+	(*SetNode)(nil),               // 20: meshd.v1.SetNode
+	(*Removal)(nil),               // 21: meshd.v1.Removal
+	(*Opening)(nil),               // 22: meshd.v1.Opening
+	(*Secret_Box)(nil),            // 23: meshd.v1.Secret.Box
+	(*Command_PreviewChange)(nil), // 24: meshd.v1.Command.PreviewChange
+	(*Command_SetEgress)(nil),     // 25: meshd.v1.Command.SetEgress
+	(*Command_Found)(nil),         // 26: meshd.v1.Command.Found
+	(*Command_Enrol)(nil),         // 27: meshd.v1.Command.Enrol
+	(*Command_RegisterEnv)(nil),   // 28: meshd.v1.Command.RegisterEnv
+	(*Command_EditEnv)(nil),       // 29: meshd.v1.Command.EditEnv
+	(*Command_DeleteEnv)(nil),     // 30: meshd.v1.Command.DeleteEnv
+	(*Command_ForgetEnv)(nil),     // 31: meshd.v1.Command.ForgetEnv
+	(*Command_EnvId)(nil),         // 32: meshd.v1.Command.EnvId
+	(*Command_HoldChange)(nil),    // 33: meshd.v1.Command.HoldChange
+	(*durationpb.Duration)(nil),   // 34: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 35: google.protobuf.Timestamp
 }
 var file_directory_proto_depIdxs = []int32{
 	0,  // 0: meshd.v1.Node.role:type_name -> meshd.v1.Role
-	5,  // 1: meshd.v1.Profile.limits:type_name -> meshd.v1.Limits
-	25, // 2: meshd.v1.Profile.idle:type_name -> google.protobuf.Duration
-	2,  // 3: meshd.v1.Roster.members:type_name -> meshd.v1.Member
-	3,  // 4: meshd.v1.Roster.nodes:type_name -> meshd.v1.Node
-	4,  // 5: meshd.v1.Roster.teams:type_name -> meshd.v1.Team
-	6,  // 6: meshd.v1.Roster.profiles:type_name -> meshd.v1.Profile
-	26, // 7: meshd.v1.Invite.expires_at:type_name -> google.protobuf.Timestamp
-	26, // 8: meshd.v1.Env.created_at:type_name -> google.protobuf.Timestamp
-	26, // 9: meshd.v1.Env.deleted_at:type_name -> google.protobuf.Timestamp
-	10, // 10: meshd.v1.Env.lease:type_name -> meshd.v1.Lease
-	11, // 11: meshd.v1.Lease.holds:type_name -> meshd.v1.Hold
-	11, // 12: meshd.v1.Lease.waiting:type_name -> meshd.v1.Hold
-	25, // 13: meshd.v1.Hold.ttl:type_name -> google.protobuf.Duration
-	26, // 14: meshd.v1.Hold.expires_at:type_name -> google.protobuf.Timestamp
-	7,  // 15: meshd.v1.View.roster:type_name -> meshd.v1.Roster
-	9,  // 16: meshd.v1.View.envs:type_name -> meshd.v1.Env
-	8,  // 17: meshd.v1.View.invites:type_name -> meshd.v1.Invite
-	26, // 18: meshd.v1.Command.time:type_name -> google.protobuf.Timestamp
-	17, // 19: meshd.v1.Command.found:type_name -> meshd.v1.Command.Found
-	8,  // 20: meshd.v1.Command.add_invite:type_name -> meshd.v1.Invite
-	18, // 21: meshd.v1.Command.enrol:type_name -> meshd.v1.Command.Enrol
-	3,  // 22: meshd.v1.Command.announce:type_name -> meshd.v1.Node
-	4,  // 23: meshd.v1.Command.create_team:type_name -> meshd.v1.Team
-	6,  // 24: meshd.v1.Command.set_profile:type_name -> meshd.v1.Profile
-	14, // 25: meshd.v1.Command.change_team:type_name -> meshd.v1.TeamChange
-	15, // 26: meshd.v1.Command.set_node:type_name -> meshd.v1.SetNode
-	16, // 27: meshd.v1.Command.remove_node:type_name -> meshd.v1.Removal
-	16, // 28: meshd.v1.Command.remove_member:type_name -> meshd.v1.Removal
-	19, // 29: meshd.v1.Command.register_env:type_name -> meshd.v1.Command.RegisterEnv
-	20, // 30: meshd.v1.Command.edit_env:type_name -> meshd.v1.Command.EditEnv
-	21, // 31: meshd.v1.Command.delete_env:type_name -> meshd.v1.Command.DeleteEnv
-	23, // 32: meshd.v1.Command.undelete_env:type_name -> meshd.v1.Command.EnvId
-	22, // 33: meshd.v1.Command.forget_env:type_name -> meshd.v1.Command.ForgetEnv
-	24, // 34: meshd.v1.Command.acquire:type_name -> meshd.v1.Command.HoldChange
-	24, // 35: meshd.v1.Command.renew:type_name -> meshd.v1.Command.HoldChange
-	24, // 36: meshd.v1.Command.release:type_name -> meshd.v1.Command.HoldChange
-	24, // 37: meshd.v1.Command.expire:type_name -> meshd.v1.Command.HoldChange
-	1,  // 38: meshd.v1.TeamChange.action:type_name -> meshd.v1.TeamChange.Action
-	3,  // 39: meshd.v1.Command.Found.node:type_name -> meshd.v1.Node
-	6,  // 40: meshd.v1.Command.Found.profiles:type_name -> meshd.v1.Profile
-	3,  // 41: meshd.v1.Command.Enrol.node:type_name -> meshd.v1.Node
-	9,  // 42: meshd.v1.Command.RegisterEnv.env:type_name -> meshd.v1.Env
-	11, // 43: meshd.v1.Command.HoldChange.hold:type_name -> meshd.v1.Hold
-	44, // [44:44] is the sub-list for method output_type
-	44, // [44:44] is the sub-list for method input_type
-	44, // [44:44] is the sub-list for extension type_name
-	44, // [44:44] is the sub-list for extension extendee
-	0,  // [0:44] is the sub-list for field type_name
+	7,  // 1: meshd.v1.Profile.limits:type_name -> meshd.v1.Limits
+	34, // 2: meshd.v1.Profile.idle:type_name -> google.protobuf.Duration
+	4,  // 3: meshd.v1.Roster.members:type_name -> meshd.v1.Member
+	5,  // 4: meshd.v1.Roster.nodes:type_name -> meshd.v1.Node
+	6,  // 5: meshd.v1.Roster.teams:type_name -> meshd.v1.Team
+	8,  // 6: meshd.v1.Roster.profiles:type_name -> meshd.v1.Profile
+	35, // 7: meshd.v1.Invite.expires_at:type_name -> google.protobuf.Timestamp
+	35, // 8: meshd.v1.Env.created_at:type_name -> google.protobuf.Timestamp
+	35, // 9: meshd.v1.Env.deleted_at:type_name -> google.protobuf.Timestamp
+	15, // 10: meshd.v1.Env.lease:type_name -> meshd.v1.Lease
+	12, // 11: meshd.v1.Env.previews:type_name -> meshd.v1.Preview
+	13, // 12: meshd.v1.Env.egress:type_name -> meshd.v1.Egress
+	1,  // 13: meshd.v1.Preview.to:type_name -> meshd.v1.Audience
+	2,  // 14: meshd.v1.Egress.mode:type_name -> meshd.v1.Egress.Mode
+	23, // 15: meshd.v1.Secret.boxes:type_name -> meshd.v1.Secret.Box
+	16, // 16: meshd.v1.Lease.holds:type_name -> meshd.v1.Hold
+	16, // 17: meshd.v1.Lease.waiting:type_name -> meshd.v1.Hold
+	34, // 18: meshd.v1.Hold.ttl:type_name -> google.protobuf.Duration
+	35, // 19: meshd.v1.Hold.expires_at:type_name -> google.protobuf.Timestamp
+	9,  // 20: meshd.v1.View.roster:type_name -> meshd.v1.Roster
+	11, // 21: meshd.v1.View.envs:type_name -> meshd.v1.Env
+	10, // 22: meshd.v1.View.invites:type_name -> meshd.v1.Invite
+	14, // 23: meshd.v1.View.secrets:type_name -> meshd.v1.Secret
+	35, // 24: meshd.v1.Command.time:type_name -> google.protobuf.Timestamp
+	26, // 25: meshd.v1.Command.found:type_name -> meshd.v1.Command.Found
+	10, // 26: meshd.v1.Command.add_invite:type_name -> meshd.v1.Invite
+	27, // 27: meshd.v1.Command.enrol:type_name -> meshd.v1.Command.Enrol
+	5,  // 28: meshd.v1.Command.announce:type_name -> meshd.v1.Node
+	6,  // 29: meshd.v1.Command.create_team:type_name -> meshd.v1.Team
+	8,  // 30: meshd.v1.Command.set_profile:type_name -> meshd.v1.Profile
+	19, // 31: meshd.v1.Command.change_team:type_name -> meshd.v1.TeamChange
+	20, // 32: meshd.v1.Command.set_node:type_name -> meshd.v1.SetNode
+	21, // 33: meshd.v1.Command.remove_node:type_name -> meshd.v1.Removal
+	21, // 34: meshd.v1.Command.remove_member:type_name -> meshd.v1.Removal
+	28, // 35: meshd.v1.Command.register_env:type_name -> meshd.v1.Command.RegisterEnv
+	29, // 36: meshd.v1.Command.edit_env:type_name -> meshd.v1.Command.EditEnv
+	30, // 37: meshd.v1.Command.delete_env:type_name -> meshd.v1.Command.DeleteEnv
+	32, // 38: meshd.v1.Command.undelete_env:type_name -> meshd.v1.Command.EnvId
+	31, // 39: meshd.v1.Command.forget_env:type_name -> meshd.v1.Command.ForgetEnv
+	33, // 40: meshd.v1.Command.acquire:type_name -> meshd.v1.Command.HoldChange
+	33, // 41: meshd.v1.Command.renew:type_name -> meshd.v1.Command.HoldChange
+	33, // 42: meshd.v1.Command.release:type_name -> meshd.v1.Command.HoldChange
+	33, // 43: meshd.v1.Command.expire:type_name -> meshd.v1.Command.HoldChange
+	24, // 44: meshd.v1.Command.change_preview:type_name -> meshd.v1.Command.PreviewChange
+	25, // 45: meshd.v1.Command.set_egress:type_name -> meshd.v1.Command.SetEgress
+	22, // 46: meshd.v1.Command.open:type_name -> meshd.v1.Opening
+	14, // 47: meshd.v1.Command.set_secret:type_name -> meshd.v1.Secret
+	14, // 48: meshd.v1.Command.share_secret:type_name -> meshd.v1.Secret
+	14, // 49: meshd.v1.Command.remove_secret:type_name -> meshd.v1.Secret
+	3,  // 50: meshd.v1.TeamChange.action:type_name -> meshd.v1.TeamChange.Action
+	12, // 51: meshd.v1.Command.PreviewChange.preview:type_name -> meshd.v1.Preview
+	13, // 52: meshd.v1.Command.SetEgress.egress:type_name -> meshd.v1.Egress
+	5,  // 53: meshd.v1.Command.Found.node:type_name -> meshd.v1.Node
+	8,  // 54: meshd.v1.Command.Found.profiles:type_name -> meshd.v1.Profile
+	5,  // 55: meshd.v1.Command.Enrol.node:type_name -> meshd.v1.Node
+	11, // 56: meshd.v1.Command.RegisterEnv.env:type_name -> meshd.v1.Env
+	16, // 57: meshd.v1.Command.HoldChange.hold:type_name -> meshd.v1.Hold
+	58, // [58:58] is the sub-list for method output_type
+	58, // [58:58] is the sub-list for method input_type
+	58, // [58:58] is the sub-list for extension type_name
+	58, // [58:58] is the sub-list for extension extendee
+	0,  // [0:58] is the sub-list for field type_name
 }
 
 func init() { file_directory_proto_init() }
@@ -2411,7 +3238,7 @@ func file_directory_proto_init() {
 	if File_directory_proto != nil {
 		return
 	}
-	file_directory_proto_msgTypes[11].OneofWrappers = []any{
+	file_directory_proto_msgTypes[14].OneofWrappers = []any{
 		(*Command_Found_)(nil),
 		(*Command_AddInvite)(nil),
 		(*Command_Enrol_)(nil),
@@ -2431,16 +3258,23 @@ func file_directory_proto_init() {
 		(*Command_Renew)(nil),
 		(*Command_Release)(nil),
 		(*Command_Expire)(nil),
+		(*Command_ChangePreview)(nil),
+		(*Command_LetAgentsPublish)(nil),
+		(*Command_SetEgress_)(nil),
+		(*Command_Open)(nil),
+		(*Command_SetSecret)(nil),
+		(*Command_ShareSecret)(nil),
+		(*Command_RemoveSecret)(nil),
 	}
-	file_directory_proto_msgTypes[13].OneofWrappers = []any{}
-	file_directory_proto_msgTypes[18].OneofWrappers = []any{}
+	file_directory_proto_msgTypes[16].OneofWrappers = []any{}
+	file_directory_proto_msgTypes[25].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_directory_proto_rawDesc), len(file_directory_proto_rawDesc)),
-			NumEnums:      2,
-			NumMessages:   23,
+			NumEnums:      4,
+			NumMessages:   30,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -22,6 +22,8 @@ const (
 	// LogTail is how much of the end of each output stream a task keeps, and
 	// how far a lossless task may run ahead of its reader.
 	LogTail = 4 << 20
+	// MaxSecret bounds a secret's value.
+	MaxSecret = 16 << 10
 	// ReattachWindow is how long a client tries to get back to a call that was cut off.
 	ReattachWindow = time.Minute
 	// UndeleteWindow is how long a deleted workspace's disk is kept.

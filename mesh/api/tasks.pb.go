@@ -72,7 +72,7 @@ func (x Wait_Until) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Wait_Until.Descriptor instead.
 func (Wait_Until) EnumDescriptor() ([]byte, []int) {
-	return file_tasks_proto_rawDescGZIP(), []int{5, 0}
+	return file_tasks_proto_rawDescGZIP(), []int{6, 0}
 }
 
 type Exit_Cause int32
@@ -127,7 +127,7 @@ func (x Exit_Cause) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Exit_Cause.Descriptor instead.
 func (Exit_Cause) EnumDescriptor() ([]byte, []int) {
-	return file_tasks_proto_rawDescGZIP(), []int{13, 0}
+	return file_tasks_proto_rawDescGZIP(), []int{14, 0}
 }
 
 type Screen_Prompt int32
@@ -179,7 +179,7 @@ func (x Screen_Prompt) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Screen_Prompt.Descriptor instead.
 func (Screen_Prompt) EnumDescriptor() ([]byte, []int) {
-	return file_tasks_proto_rawDescGZIP(), []int{15, 0}
+	return file_tasks_proto_rawDescGZIP(), []int{16, 0}
 }
 
 type BootInfo struct {
@@ -245,10 +245,12 @@ func (x *BootInfo) GetBusy() bool {
 }
 
 type GuestConfig struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	EnvId         string                 `protobuf:"bytes,1,opt,name=env_id,json=envId,proto3" json:"env_id,omitempty"`
-	EnvName       string                 `protobuf:"bytes,2,opt,name=env_name,json=envName,proto3" json:"env_name,omitempty"`
-	Limits        *Limits                `protobuf:"bytes,3,opt,name=limits,proto3" json:"limits,omitempty"`
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	EnvId   string                 `protobuf:"bytes,1,opt,name=env_id,json=envId,proto3" json:"env_id,omitempty"`
+	EnvName string                 `protobuf:"bytes,2,opt,name=env_name,json=envName,proto3" json:"env_name,omitempty"`
+	Limits  *Limits                `protobuf:"bytes,3,opt,name=limits,proto3" json:"limits,omitempty"`
+	// NAME=VALUE pairs for every command.
+	Env           []string `protobuf:"bytes,4,rep,name=env,proto3" json:"env,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -304,6 +306,58 @@ func (x *GuestConfig) GetLimits() *Limits {
 	return nil
 }
 
+func (x *GuestConfig) GetEnv() []string {
+	if x != nil {
+		return x.Env
+	}
+	return nil
+}
+
+type Authorities struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Certificates in PEM.
+	Pem           []byte `protobuf:"bytes,1,opt,name=pem,proto3" json:"pem,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Authorities) Reset() {
+	*x = Authorities{}
+	mi := &file_tasks_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Authorities) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Authorities) ProtoMessage() {}
+
+func (x *Authorities) ProtoReflect() protoreflect.Message {
+	mi := &file_tasks_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Authorities.ProtoReflect.Descriptor instead.
+func (*Authorities) Descriptor() ([]byte, []int) {
+	return file_tasks_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Authorities) GetPem() []byte {
+	if x != nil {
+		return x.Pem
+	}
+	return nil
+}
+
 type StartRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Exactly one of these three, except that a terminal with none runs a shell.
@@ -332,7 +386,7 @@ type StartRequest struct {
 
 func (x *StartRequest) Reset() {
 	*x = StartRequest{}
-	mi := &file_tasks_proto_msgTypes[2]
+	mi := &file_tasks_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -344,7 +398,7 @@ func (x *StartRequest) String() string {
 func (*StartRequest) ProtoMessage() {}
 
 func (x *StartRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tasks_proto_msgTypes[2]
+	mi := &file_tasks_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -357,7 +411,7 @@ func (x *StartRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StartRequest.ProtoReflect.Descriptor instead.
 func (*StartRequest) Descriptor() ([]byte, []int) {
-	return file_tasks_proto_rawDescGZIP(), []int{2}
+	return file_tasks_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *StartRequest) GetShell() string {
@@ -463,7 +517,7 @@ type Code struct {
 
 func (x *Code) Reset() {
 	*x = Code{}
-	mi := &file_tasks_proto_msgTypes[3]
+	mi := &file_tasks_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -475,7 +529,7 @@ func (x *Code) String() string {
 func (*Code) ProtoMessage() {}
 
 func (x *Code) ProtoReflect() protoreflect.Message {
-	mi := &file_tasks_proto_msgTypes[3]
+	mi := &file_tasks_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -488,7 +542,7 @@ func (x *Code) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Code.ProtoReflect.Descriptor instead.
 func (*Code) Descriptor() ([]byte, []int) {
-	return file_tasks_proto_rawDescGZIP(), []int{3}
+	return file_tasks_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Code) GetLanguage() string {
@@ -522,7 +576,7 @@ type TerminalSize struct {
 
 func (x *TerminalSize) Reset() {
 	*x = TerminalSize{}
-	mi := &file_tasks_proto_msgTypes[4]
+	mi := &file_tasks_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -534,7 +588,7 @@ func (x *TerminalSize) String() string {
 func (*TerminalSize) ProtoMessage() {}
 
 func (x *TerminalSize) ProtoReflect() protoreflect.Message {
-	mi := &file_tasks_proto_msgTypes[4]
+	mi := &file_tasks_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -547,7 +601,7 @@ func (x *TerminalSize) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TerminalSize.ProtoReflect.Descriptor instead.
 func (*TerminalSize) Descriptor() ([]byte, []int) {
-	return file_tasks_proto_rawDescGZIP(), []int{4}
+	return file_tasks_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *TerminalSize) GetColumns() uint32 {
@@ -585,7 +639,7 @@ type Wait struct {
 
 func (x *Wait) Reset() {
 	*x = Wait{}
-	mi := &file_tasks_proto_msgTypes[5]
+	mi := &file_tasks_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -597,7 +651,7 @@ func (x *Wait) String() string {
 func (*Wait) ProtoMessage() {}
 
 func (x *Wait) ProtoReflect() protoreflect.Message {
-	mi := &file_tasks_proto_msgTypes[5]
+	mi := &file_tasks_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -610,7 +664,7 @@ func (x *Wait) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Wait.ProtoReflect.Descriptor instead.
 func (*Wait) Descriptor() ([]byte, []int) {
-	return file_tasks_proto_rawDescGZIP(), []int{5}
+	return file_tasks_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Wait) GetLimit() *durationpb.Duration {
@@ -673,7 +727,7 @@ type ReadRequest struct {
 
 func (x *ReadRequest) Reset() {
 	*x = ReadRequest{}
-	mi := &file_tasks_proto_msgTypes[6]
+	mi := &file_tasks_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -685,7 +739,7 @@ func (x *ReadRequest) String() string {
 func (*ReadRequest) ProtoMessage() {}
 
 func (x *ReadRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tasks_proto_msgTypes[6]
+	mi := &file_tasks_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -698,7 +752,7 @@ func (x *ReadRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadRequest.ProtoReflect.Descriptor instead.
 func (*ReadRequest) Descriptor() ([]byte, []int) {
-	return file_tasks_proto_rawDescGZIP(), []int{6}
+	return file_tasks_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *ReadRequest) GetTask() string {
@@ -729,7 +783,7 @@ type InputRequest struct {
 
 func (x *InputRequest) Reset() {
 	*x = InputRequest{}
-	mi := &file_tasks_proto_msgTypes[7]
+	mi := &file_tasks_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -741,7 +795,7 @@ func (x *InputRequest) String() string {
 func (*InputRequest) ProtoMessage() {}
 
 func (x *InputRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tasks_proto_msgTypes[7]
+	mi := &file_tasks_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -754,7 +808,7 @@ func (x *InputRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InputRequest.ProtoReflect.Descriptor instead.
 func (*InputRequest) Descriptor() ([]byte, []int) {
-	return file_tasks_proto_rawDescGZIP(), []int{7}
+	return file_tasks_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *InputRequest) GetTask() string {
@@ -801,6 +855,7 @@ type ControlRequest struct {
 	//	*ControlRequest_Stop
 	//	*ControlRequest_Detach
 	//	*ControlRequest_Resize
+	//	*ControlRequest_HangUp
 	Action        isControlRequest_Action `protobuf_oneof:"action"`
 	Wait          *Wait                   `protobuf:"bytes,6,opt,name=wait,proto3" json:"wait,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -809,7 +864,7 @@ type ControlRequest struct {
 
 func (x *ControlRequest) Reset() {
 	*x = ControlRequest{}
-	mi := &file_tasks_proto_msgTypes[8]
+	mi := &file_tasks_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -821,7 +876,7 @@ func (x *ControlRequest) String() string {
 func (*ControlRequest) ProtoMessage() {}
 
 func (x *ControlRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tasks_proto_msgTypes[8]
+	mi := &file_tasks_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -834,7 +889,7 @@ func (x *ControlRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ControlRequest.ProtoReflect.Descriptor instead.
 func (*ControlRequest) Descriptor() ([]byte, []int) {
-	return file_tasks_proto_rawDescGZIP(), []int{8}
+	return file_tasks_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *ControlRequest) GetTask() string {
@@ -887,6 +942,15 @@ func (x *ControlRequest) GetResize() *TerminalSize {
 	return nil
 }
 
+func (x *ControlRequest) GetHangUp() bool {
+	if x != nil {
+		if x, ok := x.Action.(*ControlRequest_HangUp); ok {
+			return x.HangUp
+		}
+	}
+	return false
+}
+
 func (x *ControlRequest) GetWait() *Wait {
 	if x != nil {
 		return x.Wait
@@ -917,6 +981,11 @@ type ControlRequest_Resize struct {
 	Resize *TerminalSize `protobuf:"bytes,5,opt,name=resize,proto3,oneof"`
 }
 
+type ControlRequest_HangUp struct {
+	// SIGHUP, as when a terminal's line drops.
+	HangUp bool `protobuf:"varint,7,opt,name=hang_up,json=hangUp,proto3,oneof"`
+}
+
 func (*ControlRequest_Interrupt) isControlRequest_Action() {}
 
 func (*ControlRequest_Stop) isControlRequest_Action() {}
@@ -924,6 +993,8 @@ func (*ControlRequest_Stop) isControlRequest_Action() {}
 func (*ControlRequest_Detach) isControlRequest_Action() {}
 
 func (*ControlRequest_Resize) isControlRequest_Action() {}
+
+func (*ControlRequest_HangUp) isControlRequest_Action() {}
 
 type WatchRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -935,7 +1006,7 @@ type WatchRequest struct {
 
 func (x *WatchRequest) Reset() {
 	*x = WatchRequest{}
-	mi := &file_tasks_proto_msgTypes[9]
+	mi := &file_tasks_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -947,7 +1018,7 @@ func (x *WatchRequest) String() string {
 func (*WatchRequest) ProtoMessage() {}
 
 func (x *WatchRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tasks_proto_msgTypes[9]
+	mi := &file_tasks_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -960,7 +1031,7 @@ func (x *WatchRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchRequest.ProtoReflect.Descriptor instead.
 func (*WatchRequest) Descriptor() ([]byte, []int) {
-	return file_tasks_proto_rawDescGZIP(), []int{9}
+	return file_tasks_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *WatchRequest) GetOffset() uint64 {
@@ -989,7 +1060,7 @@ type Span struct {
 
 func (x *Span) Reset() {
 	*x = Span{}
-	mi := &file_tasks_proto_msgTypes[10]
+	mi := &file_tasks_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1001,7 +1072,7 @@ func (x *Span) String() string {
 func (*Span) ProtoMessage() {}
 
 func (x *Span) ProtoReflect() protoreflect.Message {
-	mi := &file_tasks_proto_msgTypes[10]
+	mi := &file_tasks_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1014,7 +1085,7 @@ func (x *Span) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Span.ProtoReflect.Descriptor instead.
 func (*Span) Descriptor() ([]byte, []int) {
-	return file_tasks_proto_rawDescGZIP(), []int{10}
+	return file_tasks_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Span) GetOffset() uint64 {
@@ -1044,7 +1115,7 @@ type Stream struct {
 
 func (x *Stream) Reset() {
 	*x = Stream{}
-	mi := &file_tasks_proto_msgTypes[11]
+	mi := &file_tasks_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1056,7 +1127,7 @@ func (x *Stream) String() string {
 func (*Stream) ProtoMessage() {}
 
 func (x *Stream) ProtoReflect() protoreflect.Message {
-	mi := &file_tasks_proto_msgTypes[11]
+	mi := &file_tasks_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1069,7 +1140,7 @@ func (x *Stream) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Stream.ProtoReflect.Descriptor instead.
 func (*Stream) Descriptor() ([]byte, []int) {
-	return file_tasks_proto_rawDescGZIP(), []int{11}
+	return file_tasks_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Stream) GetHead() *Span {
@@ -1120,7 +1191,7 @@ type Task struct {
 
 func (x *Task) Reset() {
 	*x = Task{}
-	mi := &file_tasks_proto_msgTypes[12]
+	mi := &file_tasks_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1132,7 +1203,7 @@ func (x *Task) String() string {
 func (*Task) ProtoMessage() {}
 
 func (x *Task) ProtoReflect() protoreflect.Message {
-	mi := &file_tasks_proto_msgTypes[12]
+	mi := &file_tasks_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1145,7 +1216,7 @@ func (x *Task) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Task.ProtoReflect.Descriptor instead.
 func (*Task) Descriptor() ([]byte, []int) {
-	return file_tasks_proto_rawDescGZIP(), []int{12}
+	return file_tasks_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Task) GetId() string {
@@ -1222,7 +1293,7 @@ type Exit struct {
 
 func (x *Exit) Reset() {
 	*x = Exit{}
-	mi := &file_tasks_proto_msgTypes[13]
+	mi := &file_tasks_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1234,7 +1305,7 @@ func (x *Exit) String() string {
 func (*Exit) ProtoMessage() {}
 
 func (x *Exit) ProtoReflect() protoreflect.Message {
-	mi := &file_tasks_proto_msgTypes[13]
+	mi := &file_tasks_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1247,7 +1318,7 @@ func (x *Exit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Exit.ProtoReflect.Descriptor instead.
 func (*Exit) Descriptor() ([]byte, []int) {
-	return file_tasks_proto_rawDescGZIP(), []int{13}
+	return file_tasks_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Exit) GetCode() int32 {
@@ -1278,7 +1349,7 @@ type TaskOutput struct {
 
 func (x *TaskOutput) Reset() {
 	*x = TaskOutput{}
-	mi := &file_tasks_proto_msgTypes[14]
+	mi := &file_tasks_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1290,7 +1361,7 @@ func (x *TaskOutput) String() string {
 func (*TaskOutput) ProtoMessage() {}
 
 func (x *TaskOutput) ProtoReflect() protoreflect.Message {
-	mi := &file_tasks_proto_msgTypes[14]
+	mi := &file_tasks_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1303,7 +1374,7 @@ func (x *TaskOutput) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TaskOutput.ProtoReflect.Descriptor instead.
 func (*TaskOutput) Descriptor() ([]byte, []int) {
-	return file_tasks_proto_rawDescGZIP(), []int{14}
+	return file_tasks_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *TaskOutput) GetTask() *Task {
@@ -1353,7 +1424,7 @@ type Screen struct {
 
 func (x *Screen) Reset() {
 	*x = Screen{}
-	mi := &file_tasks_proto_msgTypes[15]
+	mi := &file_tasks_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1365,7 +1436,7 @@ func (x *Screen) String() string {
 func (*Screen) ProtoMessage() {}
 
 func (x *Screen) ProtoReflect() protoreflect.Message {
-	mi := &file_tasks_proto_msgTypes[15]
+	mi := &file_tasks_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1378,7 +1449,7 @@ func (x *Screen) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Screen.ProtoReflect.Descriptor instead.
 func (*Screen) Descriptor() ([]byte, []int) {
-	return file_tasks_proto_rawDescGZIP(), []int{15}
+	return file_tasks_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Screen) GetText() string {
@@ -1417,7 +1488,7 @@ type CodeResult struct {
 
 func (x *CodeResult) Reset() {
 	*x = CodeResult{}
-	mi := &file_tasks_proto_msgTypes[16]
+	mi := &file_tasks_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1429,7 +1500,7 @@ func (x *CodeResult) String() string {
 func (*CodeResult) ProtoMessage() {}
 
 func (x *CodeResult) ProtoReflect() protoreflect.Message {
-	mi := &file_tasks_proto_msgTypes[16]
+	mi := &file_tasks_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1442,7 +1513,7 @@ func (x *CodeResult) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CodeResult.ProtoReflect.Descriptor instead.
 func (*CodeResult) Descriptor() ([]byte, []int) {
-	return file_tasks_proto_rawDescGZIP(), []int{16}
+	return file_tasks_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *CodeResult) GetValue() string {
@@ -1482,7 +1553,7 @@ type TaskList struct {
 
 func (x *TaskList) Reset() {
 	*x = TaskList{}
-	mi := &file_tasks_proto_msgTypes[17]
+	mi := &file_tasks_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1494,7 +1565,7 @@ func (x *TaskList) String() string {
 func (*TaskList) ProtoMessage() {}
 
 func (x *TaskList) ProtoReflect() protoreflect.Message {
-	mi := &file_tasks_proto_msgTypes[17]
+	mi := &file_tasks_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1507,7 +1578,7 @@ func (x *TaskList) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TaskList.ProtoReflect.Descriptor instead.
 func (*TaskList) Descriptor() ([]byte, []int) {
-	return file_tasks_proto_rawDescGZIP(), []int{17}
+	return file_tasks_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *TaskList) GetItems() []*Task {
@@ -1528,7 +1599,7 @@ type CodeResult_Error struct {
 
 func (x *CodeResult_Error) Reset() {
 	*x = CodeResult_Error{}
-	mi := &file_tasks_proto_msgTypes[18]
+	mi := &file_tasks_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1540,7 +1611,7 @@ func (x *CodeResult_Error) String() string {
 func (*CodeResult_Error) ProtoMessage() {}
 
 func (x *CodeResult_Error) ProtoReflect() protoreflect.Message {
-	mi := &file_tasks_proto_msgTypes[18]
+	mi := &file_tasks_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1553,7 +1624,7 @@ func (x *CodeResult_Error) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CodeResult_Error.ProtoReflect.Descriptor instead.
 func (*CodeResult_Error) Descriptor() ([]byte, []int) {
-	return file_tasks_proto_rawDescGZIP(), []int{16, 0}
+	return file_tasks_proto_rawDescGZIP(), []int{17, 0}
 }
 
 func (x *CodeResult_Error) GetName() string {
@@ -1586,11 +1657,14 @@ const file_tasks_proto_rawDesc = "" +
 	"\bBootInfo\x12\x17\n" +
 	"\aboot_id\x18\x01 \x01(\tR\x06bootId\x127\n" +
 	"\tremembers\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\tremembers\x12\x12\n" +
-	"\x04busy\x18\x03 \x01(\bR\x04busy\"i\n" +
+	"\x04busy\x18\x03 \x01(\bR\x04busy\"{\n" +
 	"\vGuestConfig\x12\x15\n" +
 	"\x06env_id\x18\x01 \x01(\tR\x05envId\x12\x19\n" +
 	"\benv_name\x18\x02 \x01(\tR\aenvName\x12(\n" +
-	"\x06limits\x18\x03 \x01(\v2\x10.meshd.v1.LimitsR\x06limits\"\xa4\x03\n" +
+	"\x06limits\x18\x03 \x01(\v2\x10.meshd.v1.LimitsR\x06limits\x12\x10\n" +
+	"\x03env\x18\x04 \x03(\tR\x03env\"\x1f\n" +
+	"\vAuthorities\x12\x10\n" +
+	"\x03pem\x18\x01 \x01(\fR\x03pem\"\xa4\x03\n" +
 	"\fStartRequest\x12\x1a\n" +
 	"\x05shell\x18\x01 \x01(\tB\x04\x90\xb2\x19\x02R\x05shell\x12\x18\n" +
 	"\x04argv\x18\x02 \x03(\tB\x04\x90\xb2\x19\x02R\x04argv\x12(\n" +
@@ -1639,13 +1713,14 @@ const file_tasks_proto_rawDesc = "" +
 	"\x04data\x18\x02 \x01(\fR\x04data\x12\x14\n" +
 	"\x05close\x18\x03 \x01(\bR\x05close\x12\x1a\n" +
 	"\bkeyboard\x18\x04 \x01(\bR\bkeyboard\x12\"\n" +
-	"\x04wait\x18\x05 \x01(\v2\x0e.meshd.v1.WaitR\x04wait\"\xda\x01\n" +
+	"\x04wait\x18\x05 \x01(\v2\x0e.meshd.v1.WaitR\x04wait\"\xf5\x01\n" +
 	"\x0eControlRequest\x12\x18\n" +
 	"\x04task\x18\x01 \x01(\tB\x04\x90\xb2\x19\x01R\x04task\x12\x1e\n" +
 	"\tinterrupt\x18\x02 \x01(\bH\x00R\tinterrupt\x12\x14\n" +
 	"\x04stop\x18\x03 \x01(\bH\x00R\x04stop\x12\x18\n" +
 	"\x06detach\x18\x04 \x01(\bH\x00R\x06detach\x120\n" +
-	"\x06resize\x18\x05 \x01(\v2\x16.meshd.v1.TerminalSizeH\x00R\x06resize\x12\"\n" +
+	"\x06resize\x18\x05 \x01(\v2\x16.meshd.v1.TerminalSizeH\x00R\x06resize\x12\x19\n" +
+	"\ahang_up\x18\a \x01(\bH\x00R\x06hangUp\x12\"\n" +
 	"\x04wait\x18\x06 \x01(\v2\x0e.meshd.v1.WaitR\x04waitB\b\n" +
 	"\x06action\"W\n" +
 	"\fWatchRequest\x12\x16\n" +
@@ -1724,11 +1799,12 @@ const file_tasks_proto_rawDesc = "" +
 	"\x04List\x12\x16.google.protobuf.Empty\x1a\x12.meshd.v1.TaskList\"\n" +
 	"\x8a\xb2\x19\x06\b\x04\x10\x04 \x01\x12;\n" +
 	"\x05Watch\x12\x16.meshd.v1.WatchRequest\x1a\x0e.meshd.v1.Span\"\n" +
-	"\x8a\xb2\x19\x06\b\x04\x10\x04 \x012\x94\x02\n" +
+	"\x8a\xb2\x19\x06\b\x04\x10\x04 \x012\xd6\x02\n" +
 	"\x05Guest\x12>\n" +
 	"\x04Boot\x12\x16.google.protobuf.Empty\x1a\x12.meshd.v1.BootInfo\"\n" +
 	"\x8a\xb2\x19\x06\b\x04\x10\x04 \x01\x12D\n" +
-	"\tConfigure\x12\x15.meshd.v1.GuestConfig\x1a\x16.google.protobuf.Empty\"\b\x8a\xb2\x19\x04\b\x04\x10\x05\x12C\n" +
+	"\tConfigure\x12\x15.meshd.v1.GuestConfig\x1a\x16.google.protobuf.Empty\"\b\x8a\xb2\x19\x04\b\x04\x10\x05\x12@\n" +
+	"\x05Trust\x12\x15.meshd.v1.Authorities\x1a\x16.google.protobuf.Empty\"\b\x8a\xb2\x19\x04\b\x04\x10\x05\x12C\n" +
 	"\x05Fence\x12\x16.google.protobuf.Empty\x1a\x16.google.protobuf.Empty\"\n" +
 	"\x8a\xb2\x19\x06\b\x04\x10\x05\x18\x01\x12@\n" +
 	"\x04Halt\x12\x16.google.protobuf.Empty\x1a\x16.google.protobuf.Empty\"\b\x8a\xb2\x19\x04\b\x04\x10\x05B)Z'github.com/meshd-project/meshd/mesh/apib\x06proto3"
@@ -1746,84 +1822,87 @@ func file_tasks_proto_rawDescGZIP() []byte {
 }
 
 var file_tasks_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_tasks_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
+var file_tasks_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
 var file_tasks_proto_goTypes = []any{
 	(Wait_Until)(0),               // 0: meshd.v1.Wait.Until
 	(Exit_Cause)(0),               // 1: meshd.v1.Exit.Cause
 	(Screen_Prompt)(0),            // 2: meshd.v1.Screen.Prompt
 	(*BootInfo)(nil),              // 3: meshd.v1.BootInfo
 	(*GuestConfig)(nil),           // 4: meshd.v1.GuestConfig
-	(*StartRequest)(nil),          // 5: meshd.v1.StartRequest
-	(*Code)(nil),                  // 6: meshd.v1.Code
-	(*TerminalSize)(nil),          // 7: meshd.v1.TerminalSize
-	(*Wait)(nil),                  // 8: meshd.v1.Wait
-	(*ReadRequest)(nil),           // 9: meshd.v1.ReadRequest
-	(*InputRequest)(nil),          // 10: meshd.v1.InputRequest
-	(*ControlRequest)(nil),        // 11: meshd.v1.ControlRequest
-	(*WatchRequest)(nil),          // 12: meshd.v1.WatchRequest
-	(*Span)(nil),                  // 13: meshd.v1.Span
-	(*Stream)(nil),                // 14: meshd.v1.Stream
-	(*Task)(nil),                  // 15: meshd.v1.Task
-	(*Exit)(nil),                  // 16: meshd.v1.Exit
-	(*TaskOutput)(nil),            // 17: meshd.v1.TaskOutput
-	(*Screen)(nil),                // 18: meshd.v1.Screen
-	(*CodeResult)(nil),            // 19: meshd.v1.CodeResult
-	(*TaskList)(nil),              // 20: meshd.v1.TaskList
-	(*CodeResult_Error)(nil),      // 21: meshd.v1.CodeResult.Error
-	(*durationpb.Duration)(nil),   // 22: google.protobuf.Duration
-	(*Limits)(nil),                // 23: meshd.v1.Limits
-	(*timestamppb.Timestamp)(nil), // 24: google.protobuf.Timestamp
-	(*emptypb.Empty)(nil),         // 25: google.protobuf.Empty
+	(*Authorities)(nil),           // 5: meshd.v1.Authorities
+	(*StartRequest)(nil),          // 6: meshd.v1.StartRequest
+	(*Code)(nil),                  // 7: meshd.v1.Code
+	(*TerminalSize)(nil),          // 8: meshd.v1.TerminalSize
+	(*Wait)(nil),                  // 9: meshd.v1.Wait
+	(*ReadRequest)(nil),           // 10: meshd.v1.ReadRequest
+	(*InputRequest)(nil),          // 11: meshd.v1.InputRequest
+	(*ControlRequest)(nil),        // 12: meshd.v1.ControlRequest
+	(*WatchRequest)(nil),          // 13: meshd.v1.WatchRequest
+	(*Span)(nil),                  // 14: meshd.v1.Span
+	(*Stream)(nil),                // 15: meshd.v1.Stream
+	(*Task)(nil),                  // 16: meshd.v1.Task
+	(*Exit)(nil),                  // 17: meshd.v1.Exit
+	(*TaskOutput)(nil),            // 18: meshd.v1.TaskOutput
+	(*Screen)(nil),                // 19: meshd.v1.Screen
+	(*CodeResult)(nil),            // 20: meshd.v1.CodeResult
+	(*TaskList)(nil),              // 21: meshd.v1.TaskList
+	(*CodeResult_Error)(nil),      // 22: meshd.v1.CodeResult.Error
+	(*durationpb.Duration)(nil),   // 23: google.protobuf.Duration
+	(*Limits)(nil),                // 24: meshd.v1.Limits
+	(*timestamppb.Timestamp)(nil), // 25: google.protobuf.Timestamp
+	(*emptypb.Empty)(nil),         // 26: google.protobuf.Empty
 }
 var file_tasks_proto_depIdxs = []int32{
-	22, // 0: meshd.v1.BootInfo.remembers:type_name -> google.protobuf.Duration
-	23, // 1: meshd.v1.GuestConfig.limits:type_name -> meshd.v1.Limits
-	6,  // 2: meshd.v1.StartRequest.code:type_name -> meshd.v1.Code
-	22, // 3: meshd.v1.StartRequest.timeout:type_name -> google.protobuf.Duration
-	7,  // 4: meshd.v1.StartRequest.terminal:type_name -> meshd.v1.TerminalSize
-	8,  // 5: meshd.v1.StartRequest.wait:type_name -> meshd.v1.Wait
-	22, // 6: meshd.v1.Wait.limit:type_name -> google.protobuf.Duration
+	23, // 0: meshd.v1.BootInfo.remembers:type_name -> google.protobuf.Duration
+	24, // 1: meshd.v1.GuestConfig.limits:type_name -> meshd.v1.Limits
+	7,  // 2: meshd.v1.StartRequest.code:type_name -> meshd.v1.Code
+	23, // 3: meshd.v1.StartRequest.timeout:type_name -> google.protobuf.Duration
+	8,  // 4: meshd.v1.StartRequest.terminal:type_name -> meshd.v1.TerminalSize
+	9,  // 5: meshd.v1.StartRequest.wait:type_name -> meshd.v1.Wait
+	23, // 6: meshd.v1.Wait.limit:type_name -> google.protobuf.Duration
 	0,  // 7: meshd.v1.Wait.until:type_name -> meshd.v1.Wait.Until
-	8,  // 8: meshd.v1.ReadRequest.wait:type_name -> meshd.v1.Wait
-	8,  // 9: meshd.v1.InputRequest.wait:type_name -> meshd.v1.Wait
-	7,  // 10: meshd.v1.ControlRequest.resize:type_name -> meshd.v1.TerminalSize
-	8,  // 11: meshd.v1.ControlRequest.wait:type_name -> meshd.v1.Wait
-	22, // 12: meshd.v1.WatchRequest.limit:type_name -> google.protobuf.Duration
-	13, // 13: meshd.v1.Stream.head:type_name -> meshd.v1.Span
-	13, // 14: meshd.v1.Stream.tail:type_name -> meshd.v1.Span
-	24, // 15: meshd.v1.Task.started_at:type_name -> google.protobuf.Timestamp
-	16, // 16: meshd.v1.Task.exit:type_name -> meshd.v1.Exit
+	9,  // 8: meshd.v1.ReadRequest.wait:type_name -> meshd.v1.Wait
+	9,  // 9: meshd.v1.InputRequest.wait:type_name -> meshd.v1.Wait
+	8,  // 10: meshd.v1.ControlRequest.resize:type_name -> meshd.v1.TerminalSize
+	9,  // 11: meshd.v1.ControlRequest.wait:type_name -> meshd.v1.Wait
+	23, // 12: meshd.v1.WatchRequest.limit:type_name -> google.protobuf.Duration
+	14, // 13: meshd.v1.Stream.head:type_name -> meshd.v1.Span
+	14, // 14: meshd.v1.Stream.tail:type_name -> meshd.v1.Span
+	25, // 15: meshd.v1.Task.started_at:type_name -> google.protobuf.Timestamp
+	17, // 16: meshd.v1.Task.exit:type_name -> meshd.v1.Exit
 	1,  // 17: meshd.v1.Exit.cause:type_name -> meshd.v1.Exit.Cause
-	15, // 18: meshd.v1.TaskOutput.task:type_name -> meshd.v1.Task
-	14, // 19: meshd.v1.TaskOutput.stdout:type_name -> meshd.v1.Stream
-	14, // 20: meshd.v1.TaskOutput.stderr:type_name -> meshd.v1.Stream
-	18, // 21: meshd.v1.TaskOutput.screen:type_name -> meshd.v1.Screen
-	19, // 22: meshd.v1.TaskOutput.result:type_name -> meshd.v1.CodeResult
+	16, // 18: meshd.v1.TaskOutput.task:type_name -> meshd.v1.Task
+	15, // 19: meshd.v1.TaskOutput.stdout:type_name -> meshd.v1.Stream
+	15, // 20: meshd.v1.TaskOutput.stderr:type_name -> meshd.v1.Stream
+	19, // 21: meshd.v1.TaskOutput.screen:type_name -> meshd.v1.Screen
+	20, // 22: meshd.v1.TaskOutput.result:type_name -> meshd.v1.CodeResult
 	2,  // 23: meshd.v1.Screen.prompt:type_name -> meshd.v1.Screen.Prompt
-	21, // 24: meshd.v1.CodeResult.error:type_name -> meshd.v1.CodeResult.Error
-	15, // 25: meshd.v1.TaskList.items:type_name -> meshd.v1.Task
-	5,  // 26: meshd.v1.Tasks.Start:input_type -> meshd.v1.StartRequest
-	9,  // 27: meshd.v1.Tasks.Read:input_type -> meshd.v1.ReadRequest
-	10, // 28: meshd.v1.Tasks.Input:input_type -> meshd.v1.InputRequest
-	11, // 29: meshd.v1.Tasks.Control:input_type -> meshd.v1.ControlRequest
-	25, // 30: meshd.v1.Tasks.List:input_type -> google.protobuf.Empty
-	12, // 31: meshd.v1.Tasks.Watch:input_type -> meshd.v1.WatchRequest
-	25, // 32: meshd.v1.Guest.Boot:input_type -> google.protobuf.Empty
+	22, // 24: meshd.v1.CodeResult.error:type_name -> meshd.v1.CodeResult.Error
+	16, // 25: meshd.v1.TaskList.items:type_name -> meshd.v1.Task
+	6,  // 26: meshd.v1.Tasks.Start:input_type -> meshd.v1.StartRequest
+	10, // 27: meshd.v1.Tasks.Read:input_type -> meshd.v1.ReadRequest
+	11, // 28: meshd.v1.Tasks.Input:input_type -> meshd.v1.InputRequest
+	12, // 29: meshd.v1.Tasks.Control:input_type -> meshd.v1.ControlRequest
+	26, // 30: meshd.v1.Tasks.List:input_type -> google.protobuf.Empty
+	13, // 31: meshd.v1.Tasks.Watch:input_type -> meshd.v1.WatchRequest
+	26, // 32: meshd.v1.Guest.Boot:input_type -> google.protobuf.Empty
 	4,  // 33: meshd.v1.Guest.Configure:input_type -> meshd.v1.GuestConfig
-	25, // 34: meshd.v1.Guest.Fence:input_type -> google.protobuf.Empty
-	25, // 35: meshd.v1.Guest.Halt:input_type -> google.protobuf.Empty
-	17, // 36: meshd.v1.Tasks.Start:output_type -> meshd.v1.TaskOutput
-	17, // 37: meshd.v1.Tasks.Read:output_type -> meshd.v1.TaskOutput
-	17, // 38: meshd.v1.Tasks.Input:output_type -> meshd.v1.TaskOutput
-	17, // 39: meshd.v1.Tasks.Control:output_type -> meshd.v1.TaskOutput
-	20, // 40: meshd.v1.Tasks.List:output_type -> meshd.v1.TaskList
-	13, // 41: meshd.v1.Tasks.Watch:output_type -> meshd.v1.Span
-	3,  // 42: meshd.v1.Guest.Boot:output_type -> meshd.v1.BootInfo
-	25, // 43: meshd.v1.Guest.Configure:output_type -> google.protobuf.Empty
-	25, // 44: meshd.v1.Guest.Fence:output_type -> google.protobuf.Empty
-	25, // 45: meshd.v1.Guest.Halt:output_type -> google.protobuf.Empty
-	36, // [36:46] is the sub-list for method output_type
-	26, // [26:36] is the sub-list for method input_type
+	5,  // 34: meshd.v1.Guest.Trust:input_type -> meshd.v1.Authorities
+	26, // 35: meshd.v1.Guest.Fence:input_type -> google.protobuf.Empty
+	26, // 36: meshd.v1.Guest.Halt:input_type -> google.protobuf.Empty
+	18, // 37: meshd.v1.Tasks.Start:output_type -> meshd.v1.TaskOutput
+	18, // 38: meshd.v1.Tasks.Read:output_type -> meshd.v1.TaskOutput
+	18, // 39: meshd.v1.Tasks.Input:output_type -> meshd.v1.TaskOutput
+	18, // 40: meshd.v1.Tasks.Control:output_type -> meshd.v1.TaskOutput
+	21, // 41: meshd.v1.Tasks.List:output_type -> meshd.v1.TaskList
+	14, // 42: meshd.v1.Tasks.Watch:output_type -> meshd.v1.Span
+	3,  // 43: meshd.v1.Guest.Boot:output_type -> meshd.v1.BootInfo
+	26, // 44: meshd.v1.Guest.Configure:output_type -> google.protobuf.Empty
+	26, // 45: meshd.v1.Guest.Trust:output_type -> google.protobuf.Empty
+	26, // 46: meshd.v1.Guest.Fence:output_type -> google.protobuf.Empty
+	26, // 47: meshd.v1.Guest.Halt:output_type -> google.protobuf.Empty
+	37, // [37:48] is the sub-list for method output_type
+	26, // [26:37] is the sub-list for method input_type
 	26, // [26:26] is the sub-list for extension type_name
 	26, // [26:26] is the sub-list for extension extendee
 	0,  // [0:26] is the sub-list for field type_name
@@ -1836,20 +1915,21 @@ func file_tasks_proto_init() {
 	}
 	file_directory_proto_init()
 	file_rule_proto_init()
-	file_tasks_proto_msgTypes[8].OneofWrappers = []any{
+	file_tasks_proto_msgTypes[9].OneofWrappers = []any{
 		(*ControlRequest_Interrupt)(nil),
 		(*ControlRequest_Stop)(nil),
 		(*ControlRequest_Detach)(nil),
 		(*ControlRequest_Resize)(nil),
+		(*ControlRequest_HangUp)(nil),
 	}
-	file_tasks_proto_msgTypes[16].OneofWrappers = []any{}
+	file_tasks_proto_msgTypes[17].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_tasks_proto_rawDesc), len(file_tasks_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   19,
+			NumMessages:   20,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

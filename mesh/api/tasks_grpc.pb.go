@@ -324,6 +324,7 @@ var Tasks_ServiceDesc = grpc.ServiceDesc{
 const (
 	Guest_Boot_FullMethodName      = "/meshd.v1.Guest/Boot"
 	Guest_Configure_FullMethodName = "/meshd.v1.Guest/Configure"
+	Guest_Trust_FullMethodName     = "/meshd.v1.Guest/Trust"
 	Guest_Fence_FullMethodName     = "/meshd.v1.Guest/Fence"
 	Guest_Halt_FullMethodName      = "/meshd.v1.Guest/Halt"
 )
@@ -337,6 +338,8 @@ type GuestClient interface {
 	Boot(ctx context.Context, in *emptypb.Empty, opts ...grpc.CallOption) (*BootInfo, error)
 	// Configure tells a guest which workspace it serves.
 	Configure(ctx context.Context, in *GuestConfig, opts ...grpc.CallOption) (*emptypb.Empty, error)
+	// Trust makes the workspace accept the certificates that its host does, and its gateway's.
+	Trust(ctx context.Context, in *Authorities, opts ...grpc.CallOption) (*emptypb.Empty, error)
 	// Fence ends the work of every lease token lower than the call's.
 	Fence(ctx context.Context, in *emptypb.Empty, opts ...grpc.CallOption) (*emptypb.Empty, error)
 	// Halt asks every process to end, and flushes the disk.
@@ -365,6 +368,16 @@ func (c *guestClient) Configure(ctx context.Context, in *GuestConfig, opts ...gr
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(emptypb.Empty)
 	err := c.cc.Invoke(ctx, Guest_Configure_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *guestClient) Trust(ctx context.Context, in *Authorities, opts ...grpc.CallOption) (*emptypb.Empty, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(emptypb.Empty)
+	err := c.cc.Invoke(ctx, Guest_Trust_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -400,6 +413,8 @@ type GuestServer interface {
 	Boot(context.Context, *emptypb.Empty) (*BootInfo, error)
 	// Configure tells a guest which workspace it serves.
 	Configure(context.Context, *GuestConfig) (*emptypb.Empty, error)
+	// Trust makes the workspace accept the certificates that its host does, and its gateway's.
+	Trust(context.Context, *Authorities) (*emptypb.Empty, error)
 	// Fence ends the work of every lease token lower than the call's.
 	Fence(context.Context, *emptypb.Empty) (*emptypb.Empty, error)
 	// Halt asks every process to end, and flushes the disk.
@@ -419,6 +434,9 @@ func (UnimplementedGuestServer) Boot(context.Context, *emptypb.Empty) (*BootInfo
 }
 func (UnimplementedGuestServer) Configure(context.Context, *GuestConfig) (*emptypb.Empty, error) {
 	return nil, status.Error(codes.Unimplemented, "method Configure not implemented")
+}
+func (UnimplementedGuestServer) Trust(context.Context, *Authorities) (*emptypb.Empty, error) {
+	return nil, status.Error(codes.Unimplemented, "method Trust not implemented")
 }
 func (UnimplementedGuestServer) Fence(context.Context, *emptypb.Empty) (*emptypb.Empty, error) {
 	return nil, status.Error(codes.Unimplemented, "method Fence not implemented")
@@ -483,6 +501,24 @@ func _Guest_Configure_Handler(srv interface{}, ctx context.Context, dec func(int
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Guest_Trust_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(Authorities)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(GuestServer).Trust(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Guest_Trust_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(GuestServer).Trust(ctx, req.(*Authorities))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _Guest_Fence_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(emptypb.Empty)
 	if err := dec(in); err != nil {
@@ -533,6 +569,10 @@ var Guest_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Configure",
 			Handler:    _Guest_Configure_Handler,
+		},
+		{
+			MethodName: "Trust",
+			Handler:    _Guest_Trust_Handler,
 		},
 		{
 			MethodName: "Fence",

@@ -27,8 +27,9 @@ var Empty = &emptypb.Empty{}
 // Client is one connection to the node, made at the first call and again after
 // it breaks. The leases that its calls take last as long as it does.
 type Client struct {
-	Mesh api.MeshClient
-	conn *api.Conn
+	Mesh    api.MeshClient
+	Secrets api.SecretsClient
+	conn    *api.Conn
 	// mayHold is true once a call may have taken a lease.
 	mayHold atomic.Bool
 }
@@ -50,7 +51,7 @@ func At(sockets ...string) *Client {
 // Over returns a client that reaches its node by dial.
 func Over(dial func(context.Context) (net.Conn, error)) *Client {
 	c := &Client{conn: api.NewConn(dial)}
-	c.Mesh = api.NewMeshClient(c.conn)
+	c.Mesh, c.Secrets = api.NewMeshClient(c.conn), api.NewSecretsClient(c.conn)
 	return c
 }
 

@@ -7,6 +7,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/meshd-project/meshd/mesh/api"
+	"github.com/meshd-project/meshd/mesh/api/tunnel"
 )
 
 // stopTime is how long Stop waits to see the task's exit.
@@ -44,4 +45,15 @@ func (w *Workspace) Resize(ctx context.Context, task string, size *api.TerminalS
 // Stop ends a task and every process that it started.
 func (w *Workspace) Stop(ctx context.Context, task string) (*api.TaskOutput, error) {
 	return w.Tasks.Control(ctx, &api.ControlRequest{Task: task, Action: &api.ControlRequest_Stop{Stop: true}, Wait: &api.Wait{Limit: durationpb.New(stopTime)}})
+}
+
+// HangUp tells a task that its client has gone, as a dropped line would. What it has detached goes on.
+func (w *Workspace) HangUp(ctx context.Context, task string) error {
+	_, err := w.Tasks.Control(ctx, &api.ControlRequest{Task: task, Action: &api.ControlRequest_HangUp{HangUp: true}})
+	return err
+}
+
+// Dial connects to HOST:PORT or a Unix socket from inside the workspace. The host "localhost" is either loopback address.
+func (w *Workspace) Dial(ctx context.Context, address string) (*tunnel.Conn, error) {
+	return tunnel.Dial(ctx, api.NewPortsClient(bound{w}).Forward, address)
 }

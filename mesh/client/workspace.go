@@ -22,6 +22,9 @@ type Workspace struct {
 	Lifecycle api.LifecycleClient
 	Envs      api.EnvsClient
 	Leases    api.LeasesClient
+	Previews  api.PreviewsClient
+	Policies  api.PoliciesClient
+	Gateway   api.GatewayClient
 	client    *Client
 
 	mu sync.Mutex
@@ -36,6 +39,7 @@ func (c *Client) Workspace(ref string) *Workspace {
 	conn := bound{w}
 	w.Tasks, w.Files, w.Lifecycle = api.NewTasksClient(conn), api.NewFilesClient(conn), api.NewLifecycleClient(conn)
 	w.Envs, w.Leases = api.NewEnvsClient(conn), api.NewLeasesClient(conn)
+	w.Previews, w.Policies, w.Gateway = api.NewPreviewsClient(conn), api.NewPoliciesClient(conn), api.NewGatewayClient(conn)
 	return w
 }
 

@@ -20,6 +20,7 @@ import (
 	libp2ptls "github.com/libp2p/go-libp2p/p2p/security/tls"
 	"github.com/multiformats/go-multistream"
 
+	"github.com/meshd-project/meshd/mesh/api/tunnel"
 	"github.com/meshd-project/meshd/mesh/identity"
 )
 
@@ -59,7 +60,7 @@ type Host struct {
 type lane struct {
 	*swarm.Swarm
 	mux   *multistream.MultistreamMuxer[Protocol]
-	inbox *listener
+	inbox *tunnel.Inbox
 }
 
 // New returns a host that can dial.
@@ -104,7 +105,7 @@ func newLane(id *identity.Identity, over Network, peers peerstore.Peerstore, tag
 	if err != nil {
 		return nil, err
 	}
-	l := &lane{Swarm: s, mux: multistream.NewMultistreamMuxer[Protocol](), inbox: newListener(id.ID)}
+	l := &lane{Swarm: s, mux: multistream.NewMultistreamMuxer[Protocol](), inbox: tunnel.NewInbox(Addr{ID: id.ID})}
 	s.SetStreamHandler(func(stream network.Stream) {
 		_ = stream.SetDeadline(time.Now().Add(dialTimeout))
 		if l.mux.Handle(stream) != nil {

@@ -5,11 +5,12 @@ import (
 	"errors"
 	"io"
 	"net"
-	"sync"
 	"time"
 
 	"github.com/libp2p/go-libp2p/core/network"
 	manet "github.com/multiformats/go-multiaddr/net"
+
+	"github.com/meshd-project/meshd/mesh/api/tunnel"
 )
 
 // A connection's first byte.
@@ -52,9 +53,9 @@ func (h *Host) sort(conn net.Conn) {
 	_ = conn.SetDeadline(time.Time{})
 	switch tag[0] {
 	case tagMain:
-		h.main.inbox.deliver(conn)
+		h.main.inbox.Deliver(conn)
 	case tagRaft:
-		h.raft.inbox.deliver(conn)
+		h.raft.inbox.Deliver(conn)
 	case tagWho:
 		_, _ = io.WriteString(conn, h.id)
 		fallthrough
@@ -105,13 +106,13 @@ func (h *Host) Guard(isMember func(id string) bool) {
 // Listen accepts the streams of one protocol from the nodes that admit
 // approves, and resets the rest. A stream's RemoteAddr is an Addr.
 func (h *Host) Listen(p Protocol, admit func(id string) bool) net.Listener {
-	l := newListener(h.id)
+	l := tunnel.NewInbox(Addr{ID: h.id})
 	h.lane(p).mux.AddHandler(p, func(_ Protocol, raw io.ReadWriteCloser) error {
 		stream := raw.(network.Stream)
 		if !admit(stream.Conn().RemotePeer().String()) {
 			return stream.Reset()
 		}
-		l.deliver(h.wrap(stream))
+		l.Deliver(h.wrap(stream))
 		return nil
 	})
 	return l
@@ -144,39 +145,3 @@ func (h *Host) wrap(s network.Stream) net.Conn {
 
 func (c *streamConn) LocalAddr() net.Addr  { return c.local }
 func (c *streamConn) RemoteAddr() net.Addr { return c.remote }
-
-// listener is a net.Listener for connections that were accepted elsewhere.
-type listener struct {
-	self   Addr
-	conns  chan net.Conn
-	closed chan struct{}
-	once   sync.Once
-}
-
-func newListener(id string) *listener {
-	return &listener{self: Addr{ID: id}, conns: make(chan net.Conn), closed: make(chan struct{})}
-}
-
-func (l *listener) deliver(conn net.Conn) {
-	select {
-	case l.conns <- conn:
-	case <-l.closed:
-		_ = conn.Close()
-	}
-}
-
-func (l *listener) Addr() net.Addr { return l.self }
-
-func (l *listener) Accept() (net.Conn, error) {
-	select {
-	case c := <-l.conns:
-		return c, nil
-	case <-l.closed:
-		return nil, net.ErrClosed
-	}
-}
-
-func (l *listener) Close() error {
-	l.once.Do(func() { close(l.closed) })
-	return nil
-}

@@ -8,9 +8,12 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
+	"net/netip"
+	"slices"
 	"strings"
 	"time"
 
+	"tailscale.com/client/local"
 	"tailscale.com/envknob"
 	"tailscale.com/health"
 	"tailscale.com/ipn"
@@ -40,7 +43,10 @@ type Options struct {
 }
 
 // Network is a running tailnet node.
-type Network struct{ server *tsnet.Server }
+type Network struct {
+	server *tsnet.Server
+	client *local.Client
+}
 
 // Up joins the tailnet, and returns once the node has an address on it.
 func Up(ctx context.Context, o Options) (*Network, error) {
@@ -57,7 +63,8 @@ func Up(ctx context.Context, o Options) (*Network, error) {
 		_ = server.Close()
 		return nil, err
 	}
-	return &Network{server}, nil
+	client, err := server.LocalClient()
+	return &Network{server, client}, err
 }
 
 // awaitRunning differs from tsnet's Up in that it ends when the key is refused.
@@ -138,11 +145,7 @@ type Person struct {
 
 // WhoIs identifies the machine at a tailnet address.
 func (n *Network) WhoIs(ctx context.Context, addr string) (Person, error) {
-	client, err := n.server.LocalClient()
-	if err != nil {
-		return Person{}, err
-	}
-	who, err := client.WhoIs(ctx, addr)
+	who, err := n.client.WhoIs(ctx, addr)
 	switch {
 	case err != nil:
 		return Person{}, fmt.Errorf("ask the tailnet who %s is: %w", addr, err)
@@ -164,19 +167,30 @@ func (n *Network) Resolve(ctx context.Context, addr string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	client, err := n.server.LocalClient()
-	if err != nil {
-		return "", err
-	}
-	status, err := client.Status(ctx)
-	if err != nil {
-		return "", err
-	}
-	for _, peer := range status.Peer {
-		named := strings.HasPrefix(strings.ToLower(peer.DNSName)+".", strings.ToLower(strings.TrimSuffix(name, "."))+".")
-		if len(peer.TailscaleIPs) > 0 && (named || peer.TailscaleIPs[0].String() == name) {
-			return net.JoinHostPort(peer.TailscaleIPs[0].String(), port), nil
-		}
+	if ip := n.Lookup(ctx, name); ip.IsValid() {
+		return net.JoinHostPort(ip.String(), port), nil
 	}
 	return "", errors.New("this machine sees none of that name")
+}
+
+// Lookup returns the address of the machine with a name, which is invalid if this one sees none.
+func (n *Network) Lookup(ctx context.Context, name string) netip.Addr {
+	status, err := n.client.Status(ctx)
+	if err != nil {
+		return netip.Addr{}
+	}
+	name = strings.ToLower(strings.TrimSuffix(name, "."))
+	for _, peer := range status.Peer {
+		full := strings.ToLower(strings.TrimSuffix(peer.DNSName, "."))
+		short, _, _ := strings.Cut(full, ".")
+		if len(peer.TailscaleIPs) > 0 && slices.Contains([]string{full, short, peer.TailscaleIPs[0].String()}, name) {
+			return peer.TailscaleIPs[0]
+		}
+	}
+	return netip.Addr{}
+}
+
+// DialAddr connects to an address on the tailnet.
+func (n *Network) DialAddr(ctx context.Context, network string, addr netip.AddrPort) (net.Conn, error) {
+	return n.server.Dial(ctx, network, addr.String())
 }

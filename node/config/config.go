@@ -37,11 +37,15 @@ type Config struct {
 	Tailnet     bool   `json:"tailnet,omitempty"`
 	LoginServer string `json:"login_server,omitempty"`
 	// SystemTailscale means that a device reaches the tailnet through the machine's own Tailscale.
-	SystemTailscale bool     `json:"system_tailscale,omitempty"`
-	Storage         string   `json:"storage,omitempty"`
-	BaseImage       string   `json:"base_image,omitempty"`
-	HoldTTL         Duration `json:"hold_ttl,omitempty"`
-	HoldIdle        Duration `json:"hold_idle,omitempty"`
+	SystemTailscale bool   `json:"system_tailscale,omitempty"`
+	Storage         string `json:"storage,omitempty"`
+	BaseImage       string `json:"base_image,omitempty"`
+	PreviewPort     int    `json:"preview_port,omitempty"`
+	// DomainListen and ACMEServer are for previews that have a domain.
+	DomainListen string   `json:"domain_listen,omitempty"`
+	ACMEServer   string   `json:"acme_server,omitempty"`
+	HoldTTL      Duration `json:"hold_ttl,omitempty"`
+	HoldIdle     Duration `json:"hold_idle,omitempty"`
 	// Operator is the user, besides root, who may use the node's socket.
 	Operator int `json:"operator_uid,omitempty"`
 }
@@ -136,13 +140,19 @@ func fields(c Config) (byKey map[string]json.RawMessage) {
 
 // Check refuses settings that cannot work.
 func (c Config) Check() error {
-	if _, port, err := net.SplitHostPort(c.Listen); c.Listen != "" {
-		if n, portErr := strconv.ParseUint(port, 10, 16); err != nil || portErr != nil || n == 0 {
-			return fault.New(fault.Invalid, "%q is not an address to listen on", c.Listen).Fix("write HOST:PORT, such as 0.0.0.0:%s", DefaultPort)
+	for _, addr := range []string{c.Listen, c.DomainListen} {
+		_, port, err := net.SplitHostPort(addr)
+		if n, portErr := strconv.ParseUint(port, 10, 16); addr != "" && (err != nil || portErr != nil || n == 0) {
+			return fault.New(fault.Invalid, "%q is not an address to listen on", addr).Fix("write HOST:PORT, such as 0.0.0.0:%s", DefaultPort)
 		}
 	}
-	if u, err := url.Parse(c.LoginServer); c.LoginServer != "" && (err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https") {
-		return fault.New(fault.Invalid, "%q is not a login server's URL", c.LoginServer).Fix("start it with https://")
+	for _, server := range []string{c.LoginServer, c.ACMEServer} {
+		if u, err := url.Parse(server); server != "" && (err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https") {
+			return fault.New(fault.Invalid, "%q is not a server's URL", server).Fix("start it with https://")
+		}
+	}
+	if c.PreviewPort < 0 || c.PreviewPort > 65535 {
+		return fault.New(fault.Invalid, "%d is not a port", c.PreviewPort).Fix("give --preview-port from 1 to 65535")
 	}
 	if kinds := []string{"auto", "btrfs", "dir"}; c.Storage != "" && !slices.Contains(kinds, c.Storage) {
 		return fault.Unknown(fault.Invalid, "kind of storage", c.Storage, kinds, "use auto, btrfs or dir")

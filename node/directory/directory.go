@@ -46,6 +46,8 @@ type Directory struct {
 
 	// seen is the highest index that this node knows to be committed.
 	seen atomic.Uint64
+	// conditions are what While has been asked to watch.
+	conditions sync.Map
 
 	mu sync.Mutex
 	// heard is the quorum as the followed host has it.
@@ -118,6 +120,15 @@ func (d *Directory) Fresh(ctx context.Context) bool {
 		d.seen.CompareAndSwap(seen, 0)
 	}
 	return fresh
+}
+
+// Tell waits briefly for this node and a host to have applied this node's writes, and reports whether the host answered.
+func (d *Directory) Tell(ctx context.Context, host string) bool {
+	d.Fresh(ctx)
+	ctx, cancel := context.WithTimeout(d.Stamp(ctx), 2*catchUpTime)
+	defer cancel()
+	_, err := api.NewHostingClient(d.Links.To(host)).Inspect(ctx, &api.InspectRequest{})
+	return err == nil
 }
 
 // Sync brings the local copy up to the leader's, and reports whether it could.
@@ -208,7 +219,7 @@ func (d *Directory) commit(ctx context.Context, from string, cmd *api.Command) (
 // subject is the id of the workspace that a member's command is about, if any.
 func subject(cmd *api.Command) string {
 	return cmd.GetEditEnv().GetId() + cmd.GetDeleteEnv().GetId() + cmd.GetUndeleteEnv().GetId() +
-		cmd.GetAcquire().GetEnv() + cmd.GetRenew().GetEnv() + cmd.GetRelease().GetEnv()
+		cmd.GetChangePreview().GetEnv() + cmd.GetSetEgress().GetEnv() + cmd.GetAcquire().GetEnv() + cmd.GetRenew().GetEnv() + cmd.GetRelease().GetEnv()
 }
 
 func (d *Directory) noQuorum() error {

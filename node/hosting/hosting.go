@@ -13,6 +13,7 @@ import (
 	"github.com/meshd-project/meshd/mesh/api"
 	"github.com/meshd-project/meshd/mesh/api/fault"
 	"github.com/meshd-project/meshd/node/directory"
+	"github.com/meshd-project/meshd/node/secrets"
 	"github.com/meshd-project/meshd/runtime/workspaces"
 )
 
@@ -20,6 +21,7 @@ import (
 type Host struct {
 	dir     *directory.Directory
 	manager *workspaces.Manager
+	keeper  *secrets.Keeper
 
 	mu sync.Mutex
 	// tended has an entry for each workspace that is being created or has been reconciled.
@@ -27,11 +29,13 @@ type Host struct {
 }
 
 // New returns the host, and registers its services.
-func New(dir *directory.Directory, manager *workspaces.Manager, services grpc.ServiceRegistrar) *Host {
-	h := &Host{dir: dir, manager: manager, tended: map[string]*tending{}}
+func New(dir *directory.Directory, manager *workspaces.Manager, keeper *secrets.Keeper, services grpc.ServiceRegistrar) *Host {
+	h := &Host{dir: dir, manager: manager, keeper: keeper, tended: map[string]*tending{}}
 	api.RegisterHostingServer(services, hostingService{h: h})
 	api.RegisterLifecycleServer(services, lifecycle{h: h})
 	api.RegisterImagesServer(services, imageService{h: h})
+	api.RegisterGatewayServer(services, gatewayService{h: h})
+	manager.Govern(h.rules)
 	return h
 }
 

@@ -32,7 +32,7 @@ type tending struct {
 	busy sync.Mutex
 	// queued is true while a goroutine is on its way to reconcile it.
 	queued atomic.Bool
-	// recorded is the entry and the profiles that its record was last made from.
+	// recorded is the entry, and the profiles and secrets, that its record was last made from.
 	recorded atomic.Pointer[recorded]
 	fenced   atomic.Uint64
 	// failure keeps one cause from being logged every second.
@@ -40,8 +40,8 @@ type tending struct {
 }
 
 type recorded struct {
-	env    *api.Env
-	roster *api.Roster
+	env        *api.Env
+	generation uint64
 }
 
 func (h *Host) tending(id string) *tending {
@@ -97,7 +97,7 @@ func (h *Host) due(w *workspaces.Workspace) bool {
 
 func (h *Host) upToDate(w *workspaces.Workspace, t *tending) bool {
 	r := t.recorded.Load()
-	return r != nil && r.env == h.dir.Env(w.ID) && r.roster == h.dir.Roster().Roster
+	return r != nil && r.env == h.dir.Env(w.ID) && r.generation == h.dir.Generation()
 }
 
 func (h *Host) reconcileAndLog(ctx context.Context, w *workspaces.Workspace, t *tending) {
@@ -139,13 +139,15 @@ func (h *Host) record(w *workspaces.Workspace) error {
 	if h.upToDate(w, t) {
 		return nil
 	}
-	now := &recorded{h.dir.Env(w.ID), h.dir.Roster().Roster}
+	now := &recorded{h.dir.Env(w.ID), h.dir.Generation()}
+	w.SetVars(h.placeholders(w.ID))
 	if now.env != nil {
-		if err := w.Update(now.roster.GetMeshId(), directory.WithoutLease(now.env), h.limits(now.env, w.Record().GetLimits())); err != nil {
+		if err := w.Update(h.dir.Roster().GetMeshId(), directory.WithoutLease(now.env), h.limits(now.env, w.Record().GetLimits())); err != nil {
 			return err
 		}
 	}
 	t.recorded.Store(now)
+	go w.Recheck()
 	return nil
 }
 

@@ -3,7 +3,6 @@ package router
 import (
 	"context"
 	"strings"
-	"sync"
 
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/types/known/timestamppb"
@@ -33,7 +32,7 @@ type call struct {
 func (r *Router) admit(ctx context.Context, c call, stream grpc.ServerStream) (err error) {
 	c.env, c.token = api.HeaderEnv.Get(ctx), api.HeaderToken.Number(ctx)
 	index := api.HeaderIndex.Number(ctx)
-	if c.GetAccess() != api.Access_ACCESS_USER && !c.local {
+	if (c.GetAccess() != api.Access_ACCESS_USER || c.GetRoute() == api.Route_ROUTE_HOST) && !c.local {
 		r.Directory.CatchUp(ctx, index)
 	}
 	who, err := r.check(c)
@@ -61,7 +60,7 @@ func (r *Router) admit(ctx context.Context, c call, stream grpc.ServerStream) (e
 	if err != nil {
 		return err
 	}
-	ctx, leave := r.admitted.enter(caller.With(ctx, who), func() error {
+	ctx, leave := r.Directory.While(caller.With(ctx, who), func() error {
 		_, err := r.checkAccess(c)
 		return err
 	})
@@ -139,6 +138,9 @@ func (r *Router) serve(ctx context.Context, c call, who caller.Caller, stream gr
 		if c.GetLease() && who.Env.GetTeam() {
 			onward = api.HeaderToken.SetNumber(onward, c.token)
 		}
+		if !c.Unary {
+			stream = nudging{stream, func() { r.Host.Nudge(c.env) }}
+		}
 		serve = func(guest grpc.ClientConnInterface) error { return forward(onward, guest, c.Method, stream) }
 	}
 	if c.GetWakes() {
@@ -147,53 +149,16 @@ func (r *Router) serve(ctx context.Context, c call, who caller.Caller, stream gr
 	return serve(nil)
 }
 
-// admitted is the calls being served, each with the check that has to go on holding.
-type admitted struct {
-	mu    sync.Mutex
-	calls map[*admission]struct{}
+// nudging thaws a workspace that was put to sleep with the stream open, when there is more for it.
+type nudging struct {
+	grpc.ServerStream
+	nudge func()
 }
 
-type admission struct {
-	check func() error
-	end   context.CancelCauseFunc
-}
-
-func (a *admitted) enter(ctx context.Context, check func() error) (_ context.Context, leave func()) {
-	ctx, end := context.WithCancelCause(ctx)
-	entry := &admission{check, end}
-	a.mu.Lock()
-	if a.calls == nil {
-		a.calls = map[*admission]struct{}{}
+func (n nudging) RecvMsg(v any) error {
+	err := n.ServerStream.RecvMsg(v)
+	if err == nil {
+		n.nudge()
 	}
-	a.calls[entry] = struct{}{}
-	a.mu.Unlock()
-	// The state may have changed since the call was checked, and before it was listed.
-	if err := check(); err != nil {
-		end(err)
-	}
-	return ctx, func() {
-		end(nil)
-		a.mu.Lock()
-		defer a.mu.Unlock()
-		delete(a.calls, entry)
-	}
-}
-
-// Revoke ends calls as soon as their callers lose access, until ctx ends.
-func (r *Router) Revoke(ctx context.Context) {
-	for {
-		changed := r.Directory.Changed()
-		r.admitted.mu.Lock()
-		for entry := range r.admitted.calls {
-			if err := entry.check(); err != nil {
-				entry.end(err)
-			}
-		}
-		r.admitted.mu.Unlock()
-		select {
-		case <-changed:
-		case <-ctx.Done():
-			return
-		}
-	}
+	return err
 }

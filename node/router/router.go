@@ -29,6 +29,8 @@ type Host interface {
 	Env(id string) *api.Env
 	// Visit wakes a workspace, and keeps it awake while use runs.
 	Visit(ctx context.Context, id string, use func(guest grpc.ClientConnInterface) error) error
+	// Nudge begins to thaw a workspace that is asleep.
+	Nudge(id string)
 }
 
 // Router serves a node's connections.
@@ -40,7 +42,6 @@ type Router struct {
 	Audit func(*api.AuditRecord)
 
 	handlers map[string]func(grpc.ServerStream) error
-	admitted admitted
 }
 
 // RegisterService implements grpc.ServiceRegistrar, for the services that the node itself serves.

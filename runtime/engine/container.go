@@ -43,6 +43,9 @@ func (c *Container) Disk() string {
 	return disk
 }
 
+// PID is the guest's, on the host.
+func (c *Container) PID() int { return c.pid }
+
 // Run starts a container, with the guest as its PID 1.
 func (e *Engine) Run(ctx context.Context, s Spec) (*Container, error) {
 	ctx, cancel := context.WithTimeout(Context(ctx), operationTime)

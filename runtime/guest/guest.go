@@ -7,6 +7,7 @@ package guest
 import (
 	"context"
 	"errors"
+	"io"
 	"net"
 	"os"
 	"os/signal"
@@ -15,14 +16,17 @@ import (
 	"strings"
 	"time"
 
+	"github.com/pkg/sftp"
 	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/meshd-project/meshd/mesh/api"
+	"github.com/meshd-project/meshd/mesh/api/tunnel"
 	"github.com/meshd-project/meshd/runtime/guest/calls"
 	"github.com/meshd-project/meshd/runtime/guest/files"
+	"github.com/meshd-project/meshd/runtime/guest/network"
 	"github.com/meshd-project/meshd/runtime/guest/proc"
 	"github.com/meshd-project/meshd/runtime/guest/tasks"
 	"github.com/meshd-project/meshd/runtime/layout"
@@ -58,6 +62,7 @@ func Serve(user, dir string) error {
 	if err != nil {
 		return err
 	}
+	network.UseGateway()
 	accounts := &proc.Accounts{Spawner: proc.NewSpawner(), ImageUser: user, ImageDir: dir, ImageEnv: os.Environ()}
 	g := &guest{ledger: calls.NewLedger()}
 	g.tasks = tasks.New(accounts, g.ledger)
@@ -72,6 +77,7 @@ func Serve(user, dir string) error {
 	api.RegisterGuestServer(server, g)
 	api.RegisterTasksServer(server, g.tasks)
 	api.RegisterFilesServer(server, &files.Service{Accounts: accounts, Ledger: g.ledger})
+	api.RegisterPortsServer(server, network.Ports{})
 	return server.Serve(hostOnly{listener})
 }
 
@@ -96,35 +102,20 @@ func (g *guest) Boot(context.Context, *emptypb.Empty) (*api.BootInfo, error) {
 }
 
 func (g *guest) Configure(_ context.Context, c *api.GuestConfig) (*emptypb.Empty, error) {
-	g.tasks.Env.Store(&[]string{"MESHD_ENV_ID=" + c.GetEnvId(), "MESHD_ENV_NAME=" + c.GetEnvName()})
+	g.tasks.Env.Store(new(append(c.GetEnv(), "MESHD_ENV_ID="+c.GetEnvId(), "MESHD_ENV_NAME="+c.GetEnvName())))
 	// This limit counts by user, so a fork bomb stops short of the cgroup's and leaves the guest its threads.
 	var limit unix.Rlimit
 	if unix.Getrlimit(unix.RLIMIT_NPROC, &limit) == nil {
 		limit.Cur = min(limit.Max, uint64(c.GetLimits().GetProcesses()))
 		_ = unix.Setrlimit(unix.RLIMIT_NPROC, &limit)
 	}
-	nameHost(c.GetEnvName())
+	network.NameHost(c.GetEnvName())
 	return &emptypb.Empty{}, nil
 }
 
-// nameHost makes the workspace's name resolve, which sudo waits for. A failure,
-// on a full disk for one, must not keep the owner from getting in to mend it.
-func nameHost(name string) {
-	const own = "127.0.1.1\t"
-	before, _ := os.ReadFile("/etc/hosts")
-	var hosts strings.Builder
-	if !strings.Contains(string(before), "localhost") {
-		hosts.WriteString("127.0.0.1\tlocalhost\n::1\tlocalhost\n")
-	}
-	for line := range strings.Lines(string(before)) {
-		if !strings.HasPrefix(line, own) {
-			hosts.WriteString(strings.TrimSuffix(line, "\n") + "\n")
-		}
-	}
-	hosts.WriteString(own + name + "\n")
-	if hosts.String() != string(before) && os.MkdirAll("/etc", 0o755) == nil && os.WriteFile("/etc/.hosts", []byte(hosts.String()), 0o644) == nil {
-		_ = os.Rename("/etc/.hosts", "/etc/hosts")
-	}
+func (g *guest) Trust(_ context.Context, a *api.Authorities) (*emptypb.Empty, error) {
+	g.tasks.Defaults.Store(new(network.Trust(a.GetPem())))
+	return &emptypb.Empty{}, nil
 }
 
 // Fence has nothing to do itself: admitting the call has ended the former holder's work.
@@ -141,4 +132,16 @@ func (*guest) Halt(context.Context, *emptypb.Empty) (*emptypb.Empty, error) {
 func PrintEnviron() error {
 	_, err := os.Stdout.WriteString(strings.Join(os.Environ(), "\x00"))
 	return err
+}
+
+// ServeSFTP serves the files of whoever runs it, on stdin and stdout.
+func ServeSFTP() error {
+	server, err := sftp.NewServer(tunnel.Over(os.Stdin, os.Stdout))
+	if err != nil {
+		return err
+	}
+	if err := server.Serve(); !errors.Is(err, io.EOF) {
+		return err
+	}
+	return nil
 }

@@ -1,11 +1,17 @@
 // Package layout is what a host and its guests agree on about the inside of a workspace.
 package layout
 
+import "github.com/meshd-project/meshd/mesh/api"
+
 const (
 	// Dir holds what the host mounts into every workspace.
 	Dir = "/.meshd"
 	// Guest is the guest's own program.
-	Guest = Dir + "/meshd-guest"
+	Guest = api.GuestProgram
+	// Gateway is the workspace's router and name server, and Address its own address. The
+	// range is set aside for translators like this one, so it hides no real destination.
+	Gateway = "192.0.0.1"
+	Address = "192.0.0.2/29"
 	// Cgroup is the cgroup v2 directory in which the guest may make children.
 	Cgroup = Dir + "/cgroup"
 	// Socket is abstract, so it is in the workspace's network namespace and
@@ -22,3 +28,6 @@ const (
 	FirstID = 0x70000000
 	IDCount = 1 << 24
 )
+
+// Bundles are where distributions keep the certificates that they trust.
+var Bundles = []string{"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"}

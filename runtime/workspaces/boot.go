@@ -10,12 +10,14 @@ import (
 
 	"github.com/meshd-project/meshd/mesh/api"
 	"github.com/meshd-project/meshd/runtime/engine"
+	"github.com/meshd-project/meshd/runtime/gateway"
 )
 
 // boot is a running container and the way to its guest.
 type boot struct {
 	*engine.Container
-	guest *api.Conn
+	guest   *api.Conn
+	gateway *gateway.Gateway
 	// over ends when the container is stopped.
 	over context.Context
 	end  context.CancelCauseFunc
@@ -26,16 +28,30 @@ type boot struct {
 	config *api.GuestConfig
 	// limits are those that its cgroups and disk are known to have, or nil.
 	limits *api.Limits
+	trusts bool
 }
 
-func newBoot(c *engine.Container) *boot {
-	b := &boot{Container: c, guest: api.NewConn(c.DialGuest)}
+func (m *Manager) newBoot(c *engine.Container) (b *boot, err error) {
+	b = &boot{Container: c, guest: api.NewConn(c.DialGuest)}
 	b.over, b.end = context.WithCancelCause(context.Background())
-	return b
+	b.gateway, err = m.network.Attach(c.InNetwork)
+	return b, err
 }
 
 // detach lets go of the container and leaves it running.
-func (b *boot) detach() { _ = b.guest.Close() }
+func (b *boot) detach() {
+	_ = b.guest.Close()
+	b.gateway.Close()
+}
+
+// trust is done once for each container and each run of the node, and for a spare before it is claimed.
+func (m *Manager) trust(ctx context.Context, b *boot) (err error) {
+	if !b.trusts {
+		_, err = api.NewGuestClient(b.guest).Trust(ctx, &api.Authorities{Pem: m.network.Trusted()})
+		b.trusts = err == nil
+	}
+	return err
+}
 
 // prepareDisk makes an empty disk on top of an image, and returns the image's digest.
 func (m *Manager) prepareDisk(ctx context.Context, disk, image string) (string, error) {
@@ -64,7 +80,10 @@ func (m *Manager) run(ctx context.Context, disk string, limits *api.Limits) (*bo
 	if err != nil {
 		return nil, err
 	}
-	b := newBoot(c)
+	b, err := m.newBoot(c)
+	if err != nil {
+		return nil, errors.Join(err, c.Remove(ctx))
+	}
 	b.limits = limits
 	return b, nil
 }
@@ -85,5 +104,5 @@ func (m *Manager) configure(ctx context.Context, b *boot, config *api.GuestConfi
 		b.limits = limits
 	}
 	_, err := api.NewGuestClient(b.guest).Configure(ctx, config)
-	return errors.Join(m.Disks.Claim(b.Disk()), err, b.SetHostname(config.GetEnvName()))
+	return errors.Join(m.Disks.Claim(b.Disk()), err, m.trust(ctx, b), b.SetHostname(config.GetEnvName()))
 }

@@ -4,6 +4,7 @@ package workspaces
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -40,7 +41,8 @@ func (w *Workspace) wakeOnce() *waking {
 		})
 		w.mu.Lock()
 		defer w.mu.Unlock()
-		w.waking, w.failure, w.ready = nil, attempt.err, attempt.err == nil
+		w.waking, w.failure = nil, attempt.err
+		w.ready = attempt.err == nil && slices.Equal(w.vars, w.boot.config.GetEnv())
 		switch {
 		case attempt.err == nil:
 		case w.m.ctx.Err() != nil:
@@ -54,7 +56,7 @@ func (w *Workspace) wakeOnce() *waking {
 
 func (w *Workspace) wake(ctx context.Context, progress func(string)) error {
 	w.mu.Lock()
-	record, b, gone := w.record, w.boot, w.purged || w.record.GetEnv().GetDeletedAt() != nil
+	record, b, vars, gone := w.record, w.boot, w.vars, w.purged || w.record.GetEnv().GetDeletedAt() != nil
 	w.mu.Unlock()
 	if gone {
 		return fault.New(fault.EnvNotFound, "workspace %s was deleted", record.GetEnv().GetName())
@@ -74,7 +76,7 @@ func (w *Workspace) wake(ctx context.Context, progress func(string)) error {
 		}
 		w.setFrozen(b, false)
 	}
-	config := &api.GuestConfig{EnvId: w.ID, EnvName: record.GetEnv().GetName(), Limits: record.GetLimits()}
+	config := &api.GuestConfig{EnvId: w.ID, EnvName: record.GetEnv().GetName(), Limits: record.GetLimits(), Env: vars}
 	if proto.Equal(config, b.config) {
 		return nil
 	}
@@ -112,7 +114,7 @@ func (w *Workspace) start(ctx context.Context, progress func(string)) (*boot, er
 	if err == nil {
 		w.mu.Lock()
 		defer w.mu.Unlock()
-		w.boot = b
+		w.adopt(b)
 	}
 	return b, err
 }

@@ -6,6 +6,7 @@
 package workspaces
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -15,6 +16,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"go.etcd.io/bbolt"
 	"golang.org/x/sync/errgroup"
@@ -25,6 +27,7 @@ import (
 	"github.com/meshd-project/meshd/mesh/api/fault"
 	"github.com/meshd-project/meshd/runtime/disks"
 	"github.com/meshd-project/meshd/runtime/engine"
+	"github.com/meshd-project/meshd/runtime/gateway"
 	"github.com/meshd-project/meshd/runtime/images"
 )
 
@@ -37,15 +40,19 @@ type Options struct {
 	Storage string
 	// BaseImage is a file's absolute path or a reference. Empty means build it.
 	BaseImage string
+	// Tailnet is nil on plain TCP.
+	Tailnet gateway.Tailnet
 }
 
 // Manager is a host's workspaces.
 type Manager struct {
-	Images *images.Store
-	Disks  *disks.Store
-	engine *engine.Engine
-	db     *bbolt.DB
-	spares spares
+	Images  *images.Store
+	Disks   *disks.Store
+	engine  *engine.Engine
+	db      *bbolt.DB
+	network *gateway.Host
+	rules   atomic.Pointer[func(id string) gateway.Rules]
+	spares  spares
 	// ctx ends at Close, and bounds work that outlives the call which began it.
 	ctx        context.Context
 	stop       context.CancelFunc
@@ -61,7 +68,7 @@ func Check(o Options) error {
 		return fault.New(fault.Setup, `the state directory's path has one of , : \ " in it, which a mount cannot take`).
 			Fix("choose another --state-dir")
 	}
-	return engine.Check()
+	return cmp.Or(engine.Check(), gateway.Check())
 }
 
 // Open starts containerd and takes over whatever an earlier run left running.
@@ -70,6 +77,9 @@ func Open(o Options) (_ *Manager, err error) {
 	m.spares.wanted = make(chan struct{}, 1)
 	m.ctx, m.stop = context.WithCancel(context.Background())
 	if err := os.MkdirAll(o.Dir, 0o700); err != nil {
+		return nil, err
+	}
+	if m.network, err = gateway.NewHost(o.Dir, o.Tailnet); err != nil {
 		return nil, err
 	}
 	if m.db, err = bbolt.Open(filepath.Join(o.Dir, "workspaces.db"), 0o600, nil); err != nil {
@@ -116,10 +126,16 @@ func (m *Manager) load() error {
 	}
 	for _, c := range containers {
 		if w := byDisk[c.Disk()]; w != nil && w.boot == nil && c.Alive() {
-			w.boot = newBoot(c)
-			w.boot.frozen = c.Cgroup.V2().Frozen()
-			w.touch()
-		} else if err := c.Remove(m.ctx); err != nil {
+			if b, err := m.newBoot(c); err == nil {
+				b.frozen = c.Cgroup.V2().Frozen()
+				w.adopt(b)
+				w.touch()
+				continue
+			} else if c.Alive() {
+				return err
+			}
+		}
+		if err := c.Remove(m.ctx); err != nil {
 			return err
 		}
 	}
@@ -165,7 +181,8 @@ func (m *Manager) Create(meshID string, env *api.Env, limits *api.Limits, login 
 	w := m.newWorkspace(&api.HostedEnv{MeshId: meshID, Env: env, Limits: limits, Disk: api.NewID("disk"), LastActive: timestamppb.Now()})
 	w.login = login
 	if s := m.takeSpare(env.GetImage()); s != nil {
-		w.boot, w.record.Disk, w.record.ImageDigest = s.boot, s.boot.Disk(), s.digest
+		w.adopt(s.boot)
+		w.record.Disk, w.record.ImageDigest = s.boot.Disk(), s.digest
 	}
 	if err := m.store(w.record); err != nil {
 		return nil, errors.Join(err, w.Purge(m.ctx))

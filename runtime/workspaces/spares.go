@@ -8,8 +8,6 @@ import (
 	"sync"
 	"time"
 
-	"google.golang.org/protobuf/types/known/emptypb"
-
 	"github.com/meshd-project/meshd/mesh/api"
 )
 
@@ -93,7 +91,7 @@ func (m *Manager) startSpare(ctx context.Context, limits *api.Limits) (_ *spare,
 	if err != nil {
 		return nil, errors.Join(err, m.removeDisk(ctx, disk))
 	}
-	if _, err := api.NewGuestClient(s.boot.guest).Boot(ctx, &emptypb.Empty{}); err != nil {
+	if err := m.trust(ctx, s.boot); err != nil {
 		return nil, errors.Join(err, m.removeSpare(ctx, s))
 	}
 	return s, nil

@@ -4,6 +4,7 @@ package workspaces
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"time"
 
@@ -13,6 +14,7 @@ import (
 
 	"github.com/meshd-project/meshd/mesh/api"
 	"github.com/meshd-project/meshd/mesh/api/fault"
+	"github.com/meshd-project/meshd/runtime/gateway"
 )
 
 // Workspace is one workspace on this host.
@@ -21,11 +23,13 @@ type Workspace struct {
 	m  *Manager
 	// changing is held across each start, freeze, stop and write of the record.
 	changing sync.Mutex
+	refusals gateway.Log
 
 	mu sync.Mutex
 	// record is replaced, never changed.
 	record *api.HostedEnv
 	login  *api.RegistryLogin
+	vars   []string
 	// boot is nil while the workspace is stopped.
 	boot *boot
 	// ready is true while boot needs nothing done to serve a call.
@@ -100,6 +104,15 @@ func (w *Workspace) Update(meshID string, env *api.Env, limits *api.Limits) erro
 	defer w.mu.Unlock()
 	w.ready = false
 	return err
+}
+
+// SetVars sets the NAME=VALUE pairs that commands get from the next call on. They are not stored.
+func (w *Workspace) SetVars(vars []string) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if !slices.Equal(w.vars, vars) {
+		w.vars, w.ready = vars, false
+	}
 }
 
 // Status reports the state, and wakes nothing.

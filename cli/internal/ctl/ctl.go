@@ -34,7 +34,7 @@ func Root() *command {
 		Example: "meshctl env create api\nmeshctl exec 'python3 --version'",
 		Sub: slices.Concat(
 			envCommands(), execCommands(), terminalCommands(), fileCommands(), leaseCommands(), imageCommands(),
-			meshCommands(), peopleCommands(),
+			previewCommands(), sshCommands(), []*command{egressCommand(), secretCommand()}, meshCommands(), peopleCommands(),
 			[]*command{{
 				Name: "mcp", Usage: "serve the MCP tools to an agent on stdin and stdout",
 				Example: "claude mcp add meshd -- meshctl mcp", Flags: flags{envFlag()}, Run: online(serveMCP),

@@ -112,7 +112,10 @@ func readInvite(c *app.Call, o *node.Options, given string) (err error) {
 
 // applyFlags lays flags and variables over the stored settings, and fills in the defaults that are remembered.
 func applyFlags(c *app.Call, settings *config.Config) (err error) {
-	for name, field := range map[string]*string{"name": &settings.Name, "listen": &settings.Listen, "login-server": &settings.LoginServer, "storage": &settings.Storage} {
+	for name, field := range map[string]*string{
+		"name": &settings.Name, "listen": &settings.Listen, "login-server": &settings.LoginServer, "storage": &settings.Storage,
+		"domain-listen": &settings.DomainListen, "acme-server": &settings.ACMEServer,
+	} {
 		if c.IsSet(name) {
 			*field = c.String(name)
 		}
@@ -124,6 +127,9 @@ func applyFlags(c *app.Call, settings *config.Config) (err error) {
 	}
 	if c.IsSet("tailnet") || c.String("login-server") != "" {
 		settings.Tailnet = c.Bool("tailnet") || !c.IsSet("tailnet")
+	}
+	if c.IsSet("preview-port") {
+		settings.PreviewPort = c.Int("preview-port")
 	}
 	if c.IsSet("base-image") {
 		if settings.BaseImage, err = baseImage(c.String("base-image")); err != nil {

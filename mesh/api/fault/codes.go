@@ -44,6 +44,7 @@ const (
 	DiskFull       Code = "DISK_FULL"
 	NodeNotRunning Code = "NODE_NOT_RUNNING"
 	NodeOffline    Code = "NODE_OFFLINE"
+	NotListening   Code = "NOT_LISTENING"
 	NoQuorum       Code = "NO_QUORUM"
 	NotLeader      Code = "NOT_LEADER"
 	Disconnected   Code = "DISCONNECTED"
@@ -93,6 +94,7 @@ var Meanings = map[Code]Meaning{
 	DiskFull:       {KindLimit, false, "The workspace's disk, or the machine's, is full."},
 	NodeNotRunning: {KindUnavailable, true, "meshd is not running on this machine."},
 	NodeOffline:    {KindUnavailable, true, "The node that has to serve the call cannot be reached. Nothing was sent."},
+	NotListening:   {KindUnavailable, true, "Nothing in the workspace accepts connections at that address."},
 	NoQuorum:       {KindUnavailable, true, "Too few voters are reachable to change the directory."},
 	NotLeader:      {KindUnavailable, true, "The host does not lead. Nodes try another by themselves."},
 	Disconnected:   {KindUnavailable, true, "The connection broke during the call."},

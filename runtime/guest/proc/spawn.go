@@ -178,11 +178,14 @@ func (p *Process) ExitCode() int {
 }
 
 // Interrupt is Ctrl-C for a command with no terminal.
-func (p *Process) Interrupt() {
+func (p *Process) Interrupt() { p.Signal(unix.SIGINT) }
+
+// Signal reaches the process's group, while the process itself lives.
+func (p *Process) Signal(s unix.Signal) {
 	select {
 	case <-p.Done:
 	default:
-		_ = unix.Kill(-p.PID, unix.SIGINT)
+		_ = unix.Kill(-p.PID, s)
 	}
 }
 

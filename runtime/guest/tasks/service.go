@@ -32,8 +32,8 @@ type Service struct {
 	interpreters *code.Interpreters
 	table        table
 	activity     activity
-	// Env is added to every command's environment.
-	Env atomic.Pointer[[]string]
+	// Env is added to every command's environment, and Defaults where the image and the user have set nothing.
+	Env, Defaults atomic.Pointer[[]string]
 }
 
 // New returns a service with no tasks.
@@ -41,6 +41,7 @@ func New(accounts *proc.Accounts, ledger *calls.Ledger) *Service {
 	s := &Service{accounts: accounts, ledger: ledger, interpreters: &code.Interpreters{Spawner: accounts.Spawner}}
 	s.table.byID, s.activity.log = map[string]*task{}, output.NewLog(0, activityBytes)
 	s.Env.Store(new([]string))
+	s.Defaults.Store(new([]string))
 	return s
 }
 
@@ -138,6 +139,10 @@ func (s *Service) Control(ctx context.Context, r *api.ControlRequest) (*api.Task
 		case r.GetResize() != nil:
 			return t.terminal.Resize(r.GetResize())
 		case t.ended():
+		case r.GetHangUp():
+			if p, ok := t.work.(*proc.Process); ok {
+				p.Signal(syscall.SIGHUP)
+			}
 		case t.terminal != nil:
 			return t.terminal.Type(calls.Lease(ctx), t.group, []byte{'C' & 0x1f}, true)
 		default:

@@ -92,7 +92,7 @@ func (s *Service) start(ctx context.Context, r *api.StartRequest) (*task, error)
 		env = append(env, unattended...)
 	}
 	command := proc.Command{Argv: r.GetArgv(), User: user, Dir: s.accounts.Abs(user, r.GetCwd())}
-	command.Env = s.accounts.Env(user).With(append(env, r.GetEnv()...)...)
+	command.Env = proc.Env(*s.Defaults.Load()).With(slices.Concat(s.accounts.Env(user), env, r.GetEnv())...)
 
 	s.activity.announce(t.member, t.command)
 	wait, err := s.launch(t, r, command)

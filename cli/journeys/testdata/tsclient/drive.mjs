@@ -63,6 +63,9 @@ await call("file_download", { remote_path: "ring/ring.c", local_path: "ring.c" }
 assert.match(readFileSync("ring.c", "utf8"), /% SIZE/);
 
 const server = field(await call("shell_exec", { command: "python3 -m http.server", run_in_background: true }, /^task_id/), "task_id");
+await call("port_expose", { port: 8000 }, /^port 8000 exposed: http:\/\/8000\.\w+\.localhost:\d+\/\nopens for: this machine only$/);
+await call("port_list", {}, /^port 8000: http:/);
+await call("port_unexpose", { port: 8000 }, /^port 8000 unexposed$/);
 await call("shell_list", {}, /background {2}running {2}member=alice {2}command="python3 -m http.server"/);
 await call("shell_task_stop", { task_id: server }, /^task stopped$/);
 await call("code_run", { language: "javascript", code: "6 * 7" }, /result: 42/);

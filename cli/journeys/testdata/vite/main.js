@@ -1,0 +1,2 @@
+document.querySelector("#text").textContent = "first";
+import.meta.hot.accept();

@@ -1,0 +1,134 @@
+package previews
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net/http"
+	"net/http/httputil"
+	"net/url"
+	"strings"
+
+	"github.com/meshd-project/meshd/mesh/api"
+	"github.com/meshd-project/meshd/mesh/api/tunnel"
+)
+
+// visit is what one request is for, and how it has come in.
+type visit struct {
+	env     *api.Env
+	preview *api.Preview
+	// origin is that of any of the workspace's previews by the same way in. It is empty for one that has none.
+	origin func(*api.Env, *api.Preview) string
+	// public means that the viewer has no identity to be misused.
+	public bool
+	// marked means that browsers say where requests come from, which they do for HTTPS and localhost.
+	marked bool
+	// sharedJar means that other workspaces have the same name, and so the same cookies.
+	sharedJar bool
+	// own has every origin of the workspace's previews.
+	own map[string]*api.Preview
+}
+
+func hostname(r *http.Request) string { return strings.ToLower((&url.URL{Host: r.Host}).Hostname()) }
+
+// withPort writes an origin as browsers do.
+func withPort(base string, port uint32) string {
+	if port == 443 && strings.HasPrefix(base, "https:") || port == 80 && strings.HasPrefix(base, "http:") {
+		return base
+	}
+	return fmt.Sprint(base, ":", port)
+}
+
+// inside is a preview's origin as its own server has it.
+func inside(p *api.Preview) string { return withPort("http://localhost", p.GetPort()) }
+
+// splitOrigin cuts a URL after its origin.
+func splitOrigin(address string) (origin, rest string) {
+	_, after, _ := strings.Cut(address, "://")
+	if i := strings.IndexAny(after, "/?#"); i >= 0 {
+		return address[:len(address)-len(after)+i], after[i:]
+	}
+	return address, ""
+}
+
+func (e *Edge) handle(w http.ResponseWriter, r *http.Request, find func(*http.Request) (*visit, error)) {
+	v, err := find(r)
+	if err != nil {
+		explain(w, err)
+		return
+	}
+	v.own = map[string]*api.Preview{}
+	for _, p := range v.env.GetPreviews() {
+		v.own[v.origin(v.env, p)], v.own[e.publicOrigin(v.env, p)] = p, p
+	}
+	delete(v.own, "")
+	if !v.guard(w, r) {
+		return
+	}
+	// A WebSocket or an event stream ends with its viewer's right to it.
+	ctx, leave := e.Directory.While(r.Context(), func() error {
+		now, err := find(r)
+		if err == nil && now.env.GetId() != v.env.GetId() {
+			return errNoPreview
+		}
+		return err
+	})
+	defer leave()
+	proxy := httputil.ReverseProxy{
+		Transport: e.transport, BufferPool: tunnel.Buffers{}, ErrorLog: quiet, Rewrite: v.rewrite,
+		ModifyResponse: func(response *http.Response) error {
+			v.rewriteResponse(response.Header)
+			v.protect(r, response.Header)
+			return nil
+		},
+		ErrorHandler: func(w http.ResponseWriter, _ *http.Request, err error) {
+			explain(w, v.unavailable(cmp.Or(context.Cause(ctx), err)))
+		},
+	}
+	proxy.ServeHTTP(w, r.WithContext(ctx))
+}
+
+// rewrite makes the request look like one to localhost, which is all that
+// development servers accept, with every header that names the host agreeing.
+func (v *visit) rewrite(p *httputil.ProxyRequest) {
+	out := p.Out
+	out.URL.Scheme, out.URL.Host, out.URL.RawQuery = "http", fmt.Sprint(v.env.GetId(), ":", v.preview.GetPort()), p.In.URL.RawQuery
+	seen := v.origin(v.env, v.preview)
+	if !v.preview.GetPreserveHost() {
+		seen = inside(v.preview)
+		for _, name := range []string{"Origin", "Referer"} {
+			if origin, rest := splitOrigin(out.Header.Get(name)); v.own[origin] != nil {
+				out.Header.Set(name, inside(v.own[origin])+rest)
+			}
+		}
+	}
+	p.SetXForwarded()
+	scheme, host, _ := strings.Cut(seen, "://")
+	out.Host = host
+	out.Header.Set("X-Forwarded-Host", host)
+	out.Header.Set("X-Forwarded-Proto", scheme)
+	if v.sharedJar {
+		takeCookies(out.Header, v.env.GetId())
+	}
+}
+
+// rewriteResponse turns localhost back into what the viewer knows.
+func (v *visit) rewriteResponse(header http.Header) {
+	for _, name := range []string{"Location", "Content-Location", "Access-Control-Allow-Origin"} {
+		origin, rest := splitOrigin(header.Get(name))
+		for _, loopback := range []string{"//127.0.0.1", "//[::1]", "//0.0.0.0"} {
+			origin = strings.Replace(origin, loopback, "//localhost", 1)
+		}
+		for _, p := range v.env.GetPreviews() {
+			if outside := v.origin(v.env, p); origin == inside(p) && outside != "" {
+				header.Set(name, outside+rest)
+			}
+		}
+	}
+	giveCookies(header, v.env.GetId(), v.sharedJar)
+	if v.sharedJar {
+		// These would act on every workspace that has the name.
+		header.Del("Clear-Site-Data")
+		header.Del("Strict-Transport-Security")
+	}
+}
