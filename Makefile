@@ -8,7 +8,7 @@ SUDO := scripts/as-root
 TOOLS := bin/tools
 IMAGE_SOURCES := $(wildcard runtime/images/debian/*)
 
-.PHONY: up build image install test soak bench lint generate demo clean bin/meshd-skewed bin/meshd-guest-cgo
+.PHONY: up build image install test soak bench lint generate demo clean bin/meshd-faulty bin/meshd-guest-cgo
 
 ## up: install what is missing, build, start a node and run a command in a first workspace
 up: build
@@ -34,19 +34,19 @@ install: build
 	set -x; $$as install -D -m 755 -t '$(DESTDIR)$(PREFIX)/bin' $(addprefix bin/,$(PROGRAMS))
 
 ## test: run every test; TESTFLAGS goes to go test, and PACKAGES narrows it
-test: build bin/meshd-skewed bin/meshd-guest-cgo bin/slim.tar bin/full.tar
+test: build bin/meshd-faulty bin/meshd-guest-cgo bin/slim.tar bin/full.tar
 	@scripts/test $(or $(PACKAGES),./...) $(TESTFLAGS)
 
 ## soak: run the fault test for 1,000 faults; SEED repeats a run
-soak: build bin/meshd-skewed bin/slim.tar
+soak: build bin/meshd-faulty bin/slim.tar
 	@scripts/test ./cli/journeys -v -timeout=3h -run=TestLeasesUnderFaults -faults=$(or $(FAULTS),1000) $(if $(SEED),-seed=$(SEED))
 
 ## bench: time calls, creation and transfers
 bench: build bin/slim.tar
 	@scripts/test ./cli/journeys -run='^$$' -bench=$(or $(BENCH),.) -benchtime=1x
 
-bin/meshd-skewed:
-	go build -ldflags='-s -w' -overlay=cli/journeys/testdata/skew/overlay.json -o $@ ./cli/meshd
+bin/meshd-faulty:
+	go build -ldflags='-s -w' -overlay=cli/journeys/testdata/faulty/overlay.json -o $@ ./cli/meshd
 
 bin/meshd-guest-cgo:
 	@scripts/install-packages gcc libc6-dev

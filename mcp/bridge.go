@@ -59,6 +59,7 @@ func NewServer(c *client.Client, o Options) *sdk.Server {
 	b.addFileTools()
 	b.addTransferTools()
 	b.addPortTools()
+	b.addHistoryTools()
 	return b.server
 }
 

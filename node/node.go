@@ -82,6 +82,8 @@ type node struct {
 	router   *router.Router
 	loop     net.Listener
 	runtime  hostRuntime
+	// stopping is called first of all.
+	stopping func()
 	closers  []func() error
 }
 
@@ -89,8 +91,9 @@ type node struct {
 func Run(ctx context.Context, o Options) (err error) {
 	ctx, shutdown := context.WithCancel(ctx)
 	defer shutdown()
-	n := &node{Options: o, state: state.New()}
+	n := &node{Options: o, state: state.New(), stopping: func() {}}
 	defer func() {
+		n.stopping()
 		for _, closer := range slices.Backward(n.closers) {
 			err = errors.Join(err, closer())
 		}

@@ -113,6 +113,20 @@ func accessTable() map[string]access {
 		"Secrets/Remove":            {team, nobody, &api.Secret{Name: "A", Team: "core"}},
 		"Secrets/List":              {members, nobody, nil},
 
+		"Envs/Recover":     {team, nobody, nil},
+		"History/Take":     {team, team, &api.CheckpointName{Name: "-"}},
+		"History/List":     {team, team, nil},
+		"History/Export":   {team, team, &api.CheckpointName{Name: "absent"}},
+		"History/Offer":    {team, team, nil},
+		"History/Drop":     {owner, owner, nil},
+		"History/Restore":  {owner, owner, nil},
+		"History/Move":     {owner, owner, nil},
+		"Draining/Drain":   {owner, owner, nil},
+		"Copies/Fetch":     {nobody, nobody, nil},
+		"Copies/Read":      {nobody, nobody, nil},
+		"Copies/FindImage": {nobody, nobody, nil},
+		"Copies/ReadImage": {nobody, nobody, nil},
+
 		"Guest/Trust":     {nobody, nobody, nil},
 		"Guest/Boot":      {team, team, nil},
 		"Guest/Configure": {nobody, nobody, nil},
@@ -217,6 +231,7 @@ func TestEveryMethodChecksItsCaller(t *testing.T) {
 			} else if i == len(conns)-1 {
 				alice.try("env", "undelete", shared)
 				alice.ctl("lease", "acquire", shared)
+				rack.ctl("node", "set", "rack", "--drained=false")
 			}
 			ctx := api.HeaderMember.Set(api.HeaderEnv.Set(t.Context(), env), "alice")
 			if i == 0 || i == len(conns)-2 {

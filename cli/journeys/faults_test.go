@@ -42,7 +42,7 @@ func TestLeasesUnderFaults(t *testing.T) {
 	l := newLAN(t)
 	for i := range servers {
 		m := l.add(fmt.Sprint("rack", i))
-		m.meshd = filepath.Join(bin, "meshd-skewed")
+		m.meshd = filepath.Join(bin, "meshd-faulty")
 		flags := []string{"--storage=dir", "--hold-ttl", faultTTL.String()}
 		if i < len(ledgers) {
 			flags = append(flags, slim())

@@ -46,6 +46,9 @@ func (s *State) Apply(index uint64, cmd *api.Command) ([]*api.AuditRecord, error
 	if err := t.run(cmd); err != nil {
 		return nil, err
 	}
+	if cmd.GetEnrol().GetNode().IsHost() || cmd.GetSetNode() != nil || cmp.Or(cmd.GetRemoveNode(), cmd.GetRemoveMember()) != nil {
+		t.placeAllReplicas()
+	}
 	if cmp.Or(cmd.GetAcquire(), cmd.GetRenew(), cmd.GetRelease(), cmd.GetExpire()) == nil {
 		t.pruneSecrets()
 	}
@@ -103,10 +106,10 @@ func (t *txn) run(cmd *api.Command) error {
 	case *api.Command_Expire:
 		return t.expire(op.Expire)
 	}
-	return t.runNetwork(cmd)
+	return t.runInWorkspaces(cmd)
 }
 
-func (t *txn) runNetwork(cmd *api.Command) error {
+func (t *txn) runInWorkspaces(cmd *api.Command) error {
 	switch op := cmd.GetOp().(type) {
 	case *api.Command_ChangePreview:
 		return t.changePreview(op.ChangePreview)
@@ -122,6 +125,14 @@ func (t *txn) runNetwork(cmd *api.Command) error {
 		return t.shareSecret(op.ShareSecret)
 	case *api.Command_RemoveSecret:
 		return t.removeSecret(op.RemoveSecret)
+	case *api.Command_BeginMove:
+		return t.beginMove(op.BeginMove)
+	case *api.Command_CommitMove:
+		return t.commitMove(op.CommitMove)
+	case *api.Command_AbortMove:
+		return t.abortMove(op.AbortMove)
+	case *api.Command_RecoverEnv:
+		return t.recoverEnv(op.RecoverEnv)
 	}
 	return fault.New(fault.Unsupported, "this version does not know the command").Fix("upgrade meshd on the hosts")
 }

@@ -53,12 +53,13 @@ func (t *txn) registerEnv(r *api.Command_RegisterEnv) error {
 	}
 	env := clone(r.GetEnv())
 	// Its ports and domains may be another's by now.
-	env.Node, env.Lease, env.Previews = t.caller.GetId(), nil, nil
+	env.Node, env.Lease, env.Previews, env.Move, env.ReplicaNodes = t.caller.GetId(), nil, nil, nil, nil
 	if r.GetLate() {
 		env.Name = t.freeEnvName(env)
 	} else if err := t.mayRegister(env); err != nil {
 		return err
 	}
+	t.placeReplicas(env)
 	t.put(t.at, env)
 	t.record(env.GetCreator(), "env.register", env, "on %s", t.caller.GetName())
 	return nil
@@ -97,6 +98,12 @@ func (t *txn) editEnv(edit *api.Command_EditEnv) error {
 	if edit.Description != nil {
 		env.Description = edit.GetDescription()
 	}
+	if edit.GetReplicas() != nil {
+		if env.Replicas, err = t.Roster.CleanReplicas(env, edit.GetReplicas()); err != nil {
+			return err
+		}
+		t.placeReplicas(env)
+	}
 	if err := t.checkLabels(env); err != nil {
 		return err
 	}
@@ -117,8 +124,12 @@ func (t *txn) markDeleted(env *api.Env, purge bool) {
 	if env.GetDeletedAt() == nil {
 		env.DeletedAt = timestamppb.New(t.now)
 	}
-	env.Lease, env.Previews, env.Purge = nil, nil, env.GetPurge() || purge
+	env.Lease, env.Previews, env.Move, env.Purge = nil, nil, nil, env.GetPurge() || purge
 	t.put(t.at, env)
+	// With its host gone from the mesh, nobody would report the disk destroyed.
+	if env.GetPurge() && t.Roster.Node(env.GetNode()) == nil {
+		t.drop(t.at, env.GetId())
+	}
 	t.record(t.member, "env.delete", env, "purge=%t", env.GetPurge())
 }
 

@@ -53,6 +53,9 @@ func (t *txn) setNode(set *api.SetNode) error {
 		if set.Private != nil {
 			node.Private = set.GetPrivate()
 		}
+		if set.Drained != nil {
+			node.Drained = set.GetDrained()
+		}
 		if set.GetServer() {
 			node.Role = api.Role_ROLE_SERVER
 		} else if set.Server != nil {
@@ -61,7 +64,7 @@ func (t *txn) setNode(set *api.SetNode) error {
 		if err := r.needServer(); err != nil {
 			return err
 		}
-		t.record(t.member, "node.set", nil, "%s: %s, private=%t", node.GetName(), node.GetRole().Word(), node.GetPrivate())
+		t.record(t.member, "node.set", nil, "%s: %s, private=%t, drained=%t", node.GetName(), node.GetRole().Word(), node.GetPrivate(), node.GetDrained())
 		return nil
 	})
 }
@@ -110,11 +113,15 @@ func (t *txn) removeMember(removal *api.Removal) error {
 }
 
 // remove takes nodes out of the mesh, and a member if one is named, with their holds.
-// Workspaces on those nodes leave the directory, and the member's others are deleted.
+// Workspaces on those nodes leave the directory unless a replica can bring them back, and the member's others are deleted.
 func (t *txn) remove(force bool, member string, goes func(*api.Node) bool) error {
 	before := t.Roster
-	hostGoes := func(env *api.Env) bool { return goes(before.Node(env.GetNode())) }
-	affected := t.filter(func(env *api.Env) bool { return hostGoes(env) || env.GetOwner() == member })
+	hostGoes := func(env *api.Env) bool {
+		return !slices.ContainsFunc(env.Keepers(), func(id string) bool { return before.Node(id) != nil && !goes(before.Node(id)) })
+	}
+	affected := t.filter(func(env *api.Env) bool {
+		return goes(before.Node(env.GetNode())) || hostGoes(env) || env.GetOwner() == member
+	})
 	err := t.editRoster(func(r Roster) error {
 		r.Nodes = slices.DeleteFunc(r.Nodes, goes)
 		r.Members = slices.DeleteFunc(r.Members, func(m *api.Member) bool { return m.GetName() == member })
@@ -134,9 +141,9 @@ func (t *txn) remove(force bool, member string, goes func(*api.Node) bool) error
 		return err
 	}
 	for _, env := range affected {
-		if hostGoes(env) {
+		if hostGoes(env) || env.GetDeletedAt() != nil && t.Roster.Node(env.GetNode()) == nil {
 			t.drop(t.at, env.GetId())
-		} else if env.GetDeletedAt() == nil {
+		} else if env.GetDeletedAt() == nil && env.GetOwner() == member {
 			t.markDeleted(clone(env), false)
 		}
 	}
@@ -157,7 +164,7 @@ func wouldLose(envs []*api.Env) error {
 		return nil
 	}
 	return fault.New(fault.Conflict, "the mesh would lose %d workspaces, such as %s", len(lost), strings.Join(lost[:min(len(lost), 3)], ", ")).
-		Fix("copy out what you need, then add --force")
+		Fix("move them with `meshctl node drain`, bring them back with `meshctl env recover`, or add --force")
 }
 
 // Recovered returns the state with which a mesh goes on at a new log index
@@ -173,10 +180,11 @@ func (s *State) Recovered(index uint64, self string, lost []string) *api.View {
 		member, _ := roster.Member(roster.Node(self).GetMember())
 		member.Admin = true
 	}
-	view.Envs = slices.DeleteFunc(view.Envs, func(env *api.Env) bool { return slices.Contains(lost, env.GetNode()) })
+	isLost := func(id string) bool { return slices.Contains(lost, id) }
 	for _, env := range view.GetEnvs() {
-		env.Lease = nil
+		env.Lease, env.Move, env.ReplicaNodes = nil, nil, slices.DeleteFunc(env.ReplicaNodes, isLost)
 	}
+	view.Envs = slices.DeleteFunc(view.Envs, func(env *api.Env) bool { return isLost(env.GetNode()) && len(env.GetReplicaNodes()) == 0 })
 	// The lost part of the log may have used them.
 	view.Invites = nil
 	return view

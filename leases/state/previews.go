@@ -117,11 +117,10 @@ func (t *txn) fitPreview(env *api.Env, p, old *api.Preview, byAgent bool) (err e
 		return fault.New(fault.Invalid, "this tailnet issues no certificates, so it has no Funnel").Fix("turn HTTPS on for the tailnet, or give the preview a domain")
 	}
 	p.FunnelPort = old.GetFunnelPort()
-	return t.takeFunnelPort(env.GetNode(), p)
+	return t.takeFunnelPort(t.public(env.GetNode()), env.GetNode(), p)
 }
 
-func (t *txn) takeFunnelPort(node string, p *api.Preview) error {
-	taken := t.public(node)
+func (t *txn) takeFunnelPort(taken []*api.Preview, node string, p *api.Preview) error {
 	for _, port := range funnelPorts {
 		if p.GetFunnelPort() == 0 && !slices.ContainsFunc(taken, func(other *api.Preview) bool { return other.GetFunnelPort() == port }) {
 			p.FunnelPort = port

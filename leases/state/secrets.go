@@ -81,13 +81,13 @@ func (s *State) Lacking(secret *api.Secret) []*api.Node {
 	return slices.DeleteFunc(slices.Clone(s.roster.GetNodes()), func(n *api.Node) bool { return !s.entitled(n, secret) || Box(secret, n.GetId()) != nil })
 }
 
-// entitled is true of the member's own nodes, and of the hosts of the workspaces that the secret is for.
+// entitled is true of the member's own nodes, and of the hosts that run or replicate a workspace that the secret is for.
 func (s *State) entitled(node *api.Node, secret *api.Secret) bool {
 	switch {
 	case node == nil || node.GetMember() == secret.GetMember():
 		return node != nil
 	case secret.GetEnv() != "":
-		return s.envs[secret.GetEnv()].GetNode() == node.GetId()
+		return slices.Contains(s.envs[secret.GetEnv()].Keepers(), node.GetId())
 	}
 	return s.placed[envName{s.ownerOf(secret), node.GetId()}] > 0
 }

@@ -40,7 +40,8 @@ type State struct {
 	leased map[string]*api.Env
 	onNode map[string]int
 	quota  map[envName]int
-	// placed counts an owner's workspaces on a node.
+	// kept counts the workspaces whose files a node has, and placed those of one owner.
+	kept   map[string]int
 	placed map[envName]int
 	// exposed has the workspace behind each tailnet port, and domains the one behind each domain.
 	exposed map[uint32]*api.Env
@@ -70,6 +71,7 @@ func (s *State) reset(v *api.View) {
 	s.roster, s.invites, s.recent = v.GetRoster(), v.GetInvites(), slices.Clone(v.GetRecentCommands())
 	s.envs, s.leased = map[string]*api.Env{}, map[string]*api.Env{}
 	s.named, s.quota, s.onNode = map[envName]*api.Env{}, map[envName]int{}, map[string]int{}
+	s.kept = map[string]int{}
 	s.placed, s.exposed, s.domains = map[envName]int{}, map[uint32]*api.Env{}, map[string]*api.Env{}
 	s.secrets, s.changes, s.wholeAt = v.GetSecrets(), nil, v.GetIndex()
 }
@@ -170,7 +172,10 @@ func unlist[K comparable](index map[K]*api.Env, key K, env *api.Env) {
 }
 
 func (s *State) count(env *api.Env, by int) {
-	s.placed[envName{env.GetOwner(), env.GetNode()}] += by
+	for _, node := range env.Keepers() {
+		s.placed[envName{env.GetOwner(), node}] += by
+		s.kept[node] += by
+	}
 	s.onNode[env.GetNode()] += by
 	s.quota[envName{env.GetCreator(), env.GetProfile()}] += by
 }

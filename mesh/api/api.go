@@ -5,6 +5,7 @@ package api
 import (
 	"context"
 	"crypto/rand"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -172,6 +173,28 @@ func (e *Env) Preview(port uint32) *Preview {
 // Placeholder is what a workspace has instead of a secret's value. It depends on
 // the name alone, so it stays good when the value or the lease holder changes.
 func (s *Secret) Placeholder() string { return "meshd-secret-" + s.GetName() + "-placeholder" }
+
+// Word is the kind of checkpoint as users read it.
+func (k Checkpoint_Kind) Word() string { return word(k.String(), "KIND_") }
+
+// Left returns how the workspace last left a host, or nil if it never has.
+func (e *Env) Left(node string) *Move {
+	for _, m := range slices.Backward(e.GetFormer()) {
+		if m.GetNode() == node {
+			return m
+		}
+	}
+	return nil
+}
+
+// Keepers lists the hosts that have the workspace's files or are getting them.
+func (e *Env) Keepers() []string {
+	keepers := append([]string{e.GetNode()}, e.GetReplicaNodes()...)
+	if e.GetMove() != nil {
+		keepers = append(keepers, e.GetMove().GetNode())
+	}
+	return keepers
+}
 
 func word(name, prefix string) string { return strings.ToLower(strings.TrimPrefix(name, prefix)) }
 

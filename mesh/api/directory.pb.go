@@ -171,7 +171,7 @@ func (x Egress_Mode) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Egress_Mode.Descriptor instead.
 func (Egress_Mode) EnumDescriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{9, 0}
+	return file_directory_proto_rawDescGZIP(), []int{11, 0}
 }
 
 type TeamChange_Action int32
@@ -224,7 +224,7 @@ func (x TeamChange_Action) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use TeamChange_Action.Descriptor instead.
 func (TeamChange_Action) EnumDescriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{15, 0}
+	return file_directory_proto_rawDescGZIP(), []int{17, 0}
 }
 
 type Member struct {
@@ -306,7 +306,9 @@ type Node struct {
 	// On a tailnet: the scheme and name under which this host serves previews.
 	PreviewOrigin string `protobuf:"bytes,10,opt,name=preview_origin,json=previewOrigin,proto3" json:"preview_origin,omitempty"`
 	// The private destinations that this host's workspaces may reach.
-	Opened        []string `protobuf:"bytes,11,rep,name=opened,proto3" json:"opened,omitempty"`
+	Opened []string `protobuf:"bytes,11,rep,name=opened,proto3" json:"opened,omitempty"`
+	// The host is given no workspace or replica unless it is named.
+	Drained       bool `protobuf:"varint,12,opt,name=drained,proto3" json:"drained,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -416,6 +418,13 @@ func (x *Node) GetOpened() []string {
 		return x.Opened
 	}
 	return nil
+}
+
+func (x *Node) GetDrained() bool {
+	if x != nil {
+		return x.Drained
+	}
+	return false
 }
 
 type Team struct {
@@ -849,10 +858,17 @@ type Env struct {
 	CreatedAt *timestamppb.Timestamp `protobuf:"bytes,11,opt,name=created_at,json=createdAt,proto3" json:"created_at,omitempty"`
 	DeletedAt *timestamppb.Timestamp `protobuf:"bytes,12,opt,name=deleted_at,json=deletedAt,proto3" json:"deleted_at,omitempty"`
 	// Its host is to destroy the disk without waiting out the undelete period.
-	Purge         bool       `protobuf:"varint,13,opt,name=purge,proto3" json:"purge,omitempty"`
-	Lease         *Lease     `protobuf:"bytes,14,opt,name=lease,proto3" json:"lease,omitempty"`
-	Previews      []*Preview `protobuf:"bytes,15,rep,name=previews,proto3" json:"previews,omitempty"`
-	Egress        *Egress    `protobuf:"bytes,16,opt,name=egress,proto3" json:"egress,omitempty"`
+	Purge    bool       `protobuf:"varint,13,opt,name=purge,proto3" json:"purge,omitempty"`
+	Lease    *Lease     `protobuf:"bytes,14,opt,name=lease,proto3" json:"lease,omitempty"`
+	Previews []*Preview `protobuf:"bytes,15,rep,name=previews,proto3" json:"previews,omitempty"`
+	Egress   *Egress    `protobuf:"bytes,16,opt,name=egress,proto3" json:"egress,omitempty"`
+	Replicas *Replicas  `protobuf:"bytes,17,opt,name=replicas,proto3" json:"replicas,omitempty"`
+	// The ids of the hosts that keep its checkpoints too. The state machine chooses them.
+	ReplicaNodes []string `protobuf:"bytes,18,rep,name=replica_nodes,json=replicaNodes,proto3" json:"replica_nodes,omitempty"`
+	// A move that has begun, and the host that it is to.
+	Move *Move `protobuf:"bytes,19,opt,name=move,proto3" json:"move,omitempty"`
+	// Its latest hosts before this one, each with the move that took it away, or none if it was recovered.
+	Former        []*Move `protobuf:"bytes,20,rep,name=former,proto3" json:"former,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -999,6 +1015,141 @@ func (x *Env) GetEgress() *Egress {
 	return nil
 }
 
+func (x *Env) GetReplicas() *Replicas {
+	if x != nil {
+		return x.Replicas
+	}
+	return nil
+}
+
+func (x *Env) GetReplicaNodes() []string {
+	if x != nil {
+		return x.ReplicaNodes
+	}
+	return nil
+}
+
+func (x *Env) GetMove() *Move {
+	if x != nil {
+		return x.Move
+	}
+	return nil
+}
+
+func (x *Env) GetFormer() []*Move {
+	if x != nil {
+		return x.Former
+	}
+	return nil
+}
+
+// Replicas is the copies that a workspace's owner wants.
+type Replicas struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Unset is one for a team's workspace, and none for a personal one.
+	Count *uint32 `protobuf:"varint,1,opt,name=count,proto3,oneof" json:"count,omitempty"`
+	// When there are any, these hosts and no others.
+	Nodes         []string `protobuf:"bytes,2,rep,name=nodes,proto3" json:"nodes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Replicas) Reset() {
+	*x = Replicas{}
+	mi := &file_directory_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Replicas) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Replicas) ProtoMessage() {}
+
+func (x *Replicas) ProtoReflect() protoreflect.Message {
+	mi := &file_directory_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Replicas.ProtoReflect.Descriptor instead.
+func (*Replicas) Descriptor() ([]byte, []int) {
+	return file_directory_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *Replicas) GetCount() uint32 {
+	if x != nil && x.Count != nil {
+		return *x.Count
+	}
+	return 0
+}
+
+func (x *Replicas) GetNodes() []string {
+	if x != nil {
+		return x.Nodes
+	}
+	return nil
+}
+
+type Move struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Node          string                 `protobuf:"bytes,2,opt,name=node,proto3" json:"node,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Move) Reset() {
+	*x = Move{}
+	mi := &file_directory_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Move) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Move) ProtoMessage() {}
+
+func (x *Move) ProtoReflect() protoreflect.Message {
+	mi := &file_directory_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Move.ProtoReflect.Descriptor instead.
+func (*Move) Descriptor() ([]byte, []int) {
+	return file_directory_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *Move) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *Move) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
 type Preview struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Port  uint32                 `protobuf:"varint,1,opt,name=port,proto3" json:"port,omitempty"`
@@ -1016,7 +1167,7 @@ type Preview struct {
 
 func (x *Preview) Reset() {
 	*x = Preview{}
-	mi := &file_directory_proto_msgTypes[8]
+	mi := &file_directory_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1028,7 +1179,7 @@ func (x *Preview) String() string {
 func (*Preview) ProtoMessage() {}
 
 func (x *Preview) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[8]
+	mi := &file_directory_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1041,7 +1192,7 @@ func (x *Preview) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Preview.ProtoReflect.Descriptor instead.
 func (*Preview) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{8}
+	return file_directory_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Preview) GetPort() uint32 {
@@ -1098,7 +1249,7 @@ type Egress struct {
 
 func (x *Egress) Reset() {
 	*x = Egress{}
-	mi := &file_directory_proto_msgTypes[9]
+	mi := &file_directory_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1110,7 +1261,7 @@ func (x *Egress) String() string {
 func (*Egress) ProtoMessage() {}
 
 func (x *Egress) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[9]
+	mi := &file_directory_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1123,7 +1274,7 @@ func (x *Egress) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Egress.ProtoReflect.Descriptor instead.
 func (*Egress) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{9}
+	return file_directory_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Egress) GetMode() Egress_Mode {
@@ -1162,7 +1313,7 @@ type Secret struct {
 
 func (x *Secret) Reset() {
 	*x = Secret{}
-	mi := &file_directory_proto_msgTypes[10]
+	mi := &file_directory_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1174,7 +1325,7 @@ func (x *Secret) String() string {
 func (*Secret) ProtoMessage() {}
 
 func (x *Secret) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[10]
+	mi := &file_directory_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1187,7 +1338,7 @@ func (x *Secret) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Secret.ProtoReflect.Descriptor instead.
 func (*Secret) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{10}
+	return file_directory_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Secret) GetId() string {
@@ -1261,7 +1412,7 @@ type Lease struct {
 
 func (x *Lease) Reset() {
 	*x = Lease{}
-	mi := &file_directory_proto_msgTypes[11]
+	mi := &file_directory_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1273,7 +1424,7 @@ func (x *Lease) String() string {
 func (*Lease) ProtoMessage() {}
 
 func (x *Lease) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[11]
+	mi := &file_directory_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1286,7 +1437,7 @@ func (x *Lease) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Lease.ProtoReflect.Descriptor instead.
 func (*Lease) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{11}
+	return file_directory_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Lease) GetHolder() string {
@@ -1334,7 +1485,7 @@ type Hold struct {
 
 func (x *Hold) Reset() {
 	*x = Hold{}
-	mi := &file_directory_proto_msgTypes[12]
+	mi := &file_directory_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1346,7 +1497,7 @@ func (x *Hold) String() string {
 func (*Hold) ProtoMessage() {}
 
 func (x *Hold) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[12]
+	mi := &file_directory_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1359,7 +1510,7 @@ func (x *Hold) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Hold.ProtoReflect.Descriptor instead.
 func (*Hold) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{12}
+	return file_directory_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Hold) GetId() string {
@@ -1424,7 +1575,7 @@ type View struct {
 
 func (x *View) Reset() {
 	*x = View{}
-	mi := &file_directory_proto_msgTypes[13]
+	mi := &file_directory_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1436,7 +1587,7 @@ func (x *View) String() string {
 func (*View) ProtoMessage() {}
 
 func (x *View) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[13]
+	mi := &file_directory_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1449,7 +1600,7 @@ func (x *View) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use View.ProtoReflect.Descriptor instead.
 func (*View) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{13}
+	return file_directory_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *View) GetIndex() uint64 {
@@ -1537,6 +1688,10 @@ type Command struct {
 	//	*Command_SetSecret
 	//	*Command_ShareSecret
 	//	*Command_RemoveSecret
+	//	*Command_BeginMove
+	//	*Command_CommitMove
+	//	*Command_AbortMove
+	//	*Command_RecoverEnv
 	Op            isCommand_Op `protobuf_oneof:"op"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1544,7 +1699,7 @@ type Command struct {
 
 func (x *Command) Reset() {
 	*x = Command{}
-	mi := &file_directory_proto_msgTypes[14]
+	mi := &file_directory_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1556,7 +1711,7 @@ func (x *Command) String() string {
 func (*Command) ProtoMessage() {}
 
 func (x *Command) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[14]
+	mi := &file_directory_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1569,7 +1724,7 @@ func (x *Command) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command.ProtoReflect.Descriptor instead.
 func (*Command) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{14}
+	return file_directory_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Command) GetId() string {
@@ -1834,6 +1989,42 @@ func (x *Command) GetRemoveSecret() *Secret {
 	return nil
 }
 
+func (x *Command) GetBeginMove() *Command_MoveStep {
+	if x != nil {
+		if x, ok := x.Op.(*Command_BeginMove); ok {
+			return x.BeginMove
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetCommitMove() *Command_MoveStep {
+	if x != nil {
+		if x, ok := x.Op.(*Command_CommitMove); ok {
+			return x.CommitMove
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetAbortMove() *Command_MoveStep {
+	if x != nil {
+		if x, ok := x.Op.(*Command_AbortMove); ok {
+			return x.AbortMove
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetRecoverEnv() *Command_MoveStep {
+	if x != nil {
+		if x, ok := x.Op.(*Command_RecoverEnv); ok {
+			return x.RecoverEnv
+		}
+	}
+	return nil
+}
+
 type isCommand_Op interface {
 	isCommand_Op()
 }
@@ -1943,6 +2134,23 @@ type Command_RemoveSecret struct {
 	RemoveSecret *Secret `protobuf:"bytes,46,opt,name=remove_secret,json=removeSecret,proto3,oneof"`
 }
 
+type Command_BeginMove struct {
+	// A workspace's host proposes these three, and a member the last.
+	BeginMove *Command_MoveStep `protobuf:"bytes,50,opt,name=begin_move,json=beginMove,proto3,oneof"`
+}
+
+type Command_CommitMove struct {
+	CommitMove *Command_MoveStep `protobuf:"bytes,51,opt,name=commit_move,json=commitMove,proto3,oneof"`
+}
+
+type Command_AbortMove struct {
+	AbortMove *Command_MoveStep `protobuf:"bytes,52,opt,name=abort_move,json=abortMove,proto3,oneof"`
+}
+
+type Command_RecoverEnv struct {
+	RecoverEnv *Command_MoveStep `protobuf:"bytes,53,opt,name=recover_env,json=recoverEnv,proto3,oneof"`
+}
+
 func (*Command_Found_) isCommand_Op() {}
 
 func (*Command_AddInvite) isCommand_Op() {}
@@ -1995,6 +2203,14 @@ func (*Command_ShareSecret) isCommand_Op() {}
 
 func (*Command_RemoveSecret) isCommand_Op() {}
 
+func (*Command_BeginMove) isCommand_Op() {}
+
+func (*Command_CommitMove) isCommand_Op() {}
+
+func (*Command_AbortMove) isCommand_Op() {}
+
+func (*Command_RecoverEnv) isCommand_Op() {}
+
 type TeamChange struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Team          string                 `protobuf:"bytes,1,opt,name=team,proto3" json:"team,omitempty"`
@@ -2006,7 +2222,7 @@ type TeamChange struct {
 
 func (x *TeamChange) Reset() {
 	*x = TeamChange{}
-	mi := &file_directory_proto_msgTypes[15]
+	mi := &file_directory_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2018,7 +2234,7 @@ func (x *TeamChange) String() string {
 func (*TeamChange) ProtoMessage() {}
 
 func (x *TeamChange) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[15]
+	mi := &file_directory_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2031,7 +2247,7 @@ func (x *TeamChange) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TeamChange.ProtoReflect.Descriptor instead.
 func (*TeamChange) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{15}
+	return file_directory_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *TeamChange) GetTeam() string {
@@ -2060,13 +2276,14 @@ type SetNode struct {
 	Node          string                 `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
 	Server        *bool                  `protobuf:"varint,2,opt,name=server,proto3,oneof" json:"server,omitempty"`
 	Private       *bool                  `protobuf:"varint,3,opt,name=private,proto3,oneof" json:"private,omitempty"`
+	Drained       *bool                  `protobuf:"varint,4,opt,name=drained,proto3,oneof" json:"drained,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *SetNode) Reset() {
 	*x = SetNode{}
-	mi := &file_directory_proto_msgTypes[16]
+	mi := &file_directory_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2078,7 +2295,7 @@ func (x *SetNode) String() string {
 func (*SetNode) ProtoMessage() {}
 
 func (x *SetNode) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[16]
+	mi := &file_directory_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2091,7 +2308,7 @@ func (x *SetNode) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetNode.ProtoReflect.Descriptor instead.
 func (*SetNode) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{16}
+	return file_directory_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *SetNode) GetNode() string {
@@ -2115,6 +2332,13 @@ func (x *SetNode) GetPrivate() bool {
 	return false
 }
 
+func (x *SetNode) GetDrained() bool {
+	if x != nil && x.Drained != nil {
+		return *x.Drained
+	}
+	return false
+}
+
 type Removal struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -2126,7 +2350,7 @@ type Removal struct {
 
 func (x *Removal) Reset() {
 	*x = Removal{}
-	mi := &file_directory_proto_msgTypes[17]
+	mi := &file_directory_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2138,7 +2362,7 @@ func (x *Removal) String() string {
 func (*Removal) ProtoMessage() {}
 
 func (x *Removal) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[17]
+	mi := &file_directory_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2151,7 +2375,7 @@ func (x *Removal) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Removal.ProtoReflect.Descriptor instead.
 func (*Removal) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{17}
+	return file_directory_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Removal) GetName() string {
@@ -2180,7 +2404,7 @@ type Opening struct {
 
 func (x *Opening) Reset() {
 	*x = Opening{}
-	mi := &file_directory_proto_msgTypes[18]
+	mi := &file_directory_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2192,7 +2416,7 @@ func (x *Opening) String() string {
 func (*Opening) ProtoMessage() {}
 
 func (x *Opening) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[18]
+	mi := &file_directory_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2205,7 +2429,7 @@ func (x *Opening) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Opening.ProtoReflect.Descriptor instead.
 func (*Opening) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{18}
+	return file_directory_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Opening) GetNode() string {
@@ -2240,7 +2464,7 @@ type Secret_Box struct {
 
 func (x *Secret_Box) Reset() {
 	*x = Secret_Box{}
-	mi := &file_directory_proto_msgTypes[19]
+	mi := &file_directory_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2252,7 +2476,7 @@ func (x *Secret_Box) String() string {
 func (*Secret_Box) ProtoMessage() {}
 
 func (x *Secret_Box) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[19]
+	mi := &file_directory_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2265,7 +2489,7 @@ func (x *Secret_Box) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Secret_Box.ProtoReflect.Descriptor instead.
 func (*Secret_Box) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{10, 0}
+	return file_directory_proto_rawDescGZIP(), []int{12, 0}
 }
 
 func (x *Secret_Box) GetNode() string {
@@ -2282,6 +2506,58 @@ func (x *Secret_Box) GetSealed() []byte {
 	return nil
 }
 
+type Command_MoveStep struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Env           string                 `protobuf:"bytes,1,opt,name=env,proto3" json:"env,omitempty"`
+	Move          *Move                  `protobuf:"bytes,2,opt,name=move,proto3" json:"move,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Command_MoveStep) Reset() {
+	*x = Command_MoveStep{}
+	mi := &file_directory_proto_msgTypes[22]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Command_MoveStep) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Command_MoveStep) ProtoMessage() {}
+
+func (x *Command_MoveStep) ProtoReflect() protoreflect.Message {
+	mi := &file_directory_proto_msgTypes[22]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Command_MoveStep.ProtoReflect.Descriptor instead.
+func (*Command_MoveStep) Descriptor() ([]byte, []int) {
+	return file_directory_proto_rawDescGZIP(), []int{16, 0}
+}
+
+func (x *Command_MoveStep) GetEnv() string {
+	if x != nil {
+		return x.Env
+	}
+	return ""
+}
+
+func (x *Command_MoveStep) GetMove() *Move {
+	if x != nil {
+		return x.Move
+	}
+	return nil
+}
+
 type Command_PreviewChange struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Env           string                 `protobuf:"bytes,1,opt,name=env,proto3" json:"env,omitempty"`
@@ -2294,7 +2570,7 @@ type Command_PreviewChange struct {
 
 func (x *Command_PreviewChange) Reset() {
 	*x = Command_PreviewChange{}
-	mi := &file_directory_proto_msgTypes[20]
+	mi := &file_directory_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2306,7 +2582,7 @@ func (x *Command_PreviewChange) String() string {
 func (*Command_PreviewChange) ProtoMessage() {}
 
 func (x *Command_PreviewChange) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[20]
+	mi := &file_directory_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2319,7 +2595,7 @@ func (x *Command_PreviewChange) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command_PreviewChange.ProtoReflect.Descriptor instead.
 func (*Command_PreviewChange) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{14, 0}
+	return file_directory_proto_rawDescGZIP(), []int{16, 1}
 }
 
 func (x *Command_PreviewChange) GetEnv() string {
@@ -2360,7 +2636,7 @@ type Command_SetEgress struct {
 
 func (x *Command_SetEgress) Reset() {
 	*x = Command_SetEgress{}
-	mi := &file_directory_proto_msgTypes[21]
+	mi := &file_directory_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2372,7 +2648,7 @@ func (x *Command_SetEgress) String() string {
 func (*Command_SetEgress) ProtoMessage() {}
 
 func (x *Command_SetEgress) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[21]
+	mi := &file_directory_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2385,7 +2661,7 @@ func (x *Command_SetEgress) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command_SetEgress.ProtoReflect.Descriptor instead.
 func (*Command_SetEgress) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{14, 1}
+	return file_directory_proto_rawDescGZIP(), []int{16, 2}
 }
 
 func (x *Command_SetEgress) GetEnv() string {
@@ -2414,7 +2690,7 @@ type Command_Found struct {
 
 func (x *Command_Found) Reset() {
 	*x = Command_Found{}
-	mi := &file_directory_proto_msgTypes[22]
+	mi := &file_directory_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2426,7 +2702,7 @@ func (x *Command_Found) String() string {
 func (*Command_Found) ProtoMessage() {}
 
 func (x *Command_Found) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[22]
+	mi := &file_directory_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2439,7 +2715,7 @@ func (x *Command_Found) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command_Found.ProtoReflect.Descriptor instead.
 func (*Command_Found) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{14, 2}
+	return file_directory_proto_rawDescGZIP(), []int{16, 3}
 }
 
 func (x *Command_Found) GetMeshId() string {
@@ -2484,7 +2760,7 @@ type Command_Enrol struct {
 
 func (x *Command_Enrol) Reset() {
 	*x = Command_Enrol{}
-	mi := &file_directory_proto_msgTypes[23]
+	mi := &file_directory_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2496,7 +2772,7 @@ func (x *Command_Enrol) String() string {
 func (*Command_Enrol) ProtoMessage() {}
 
 func (x *Command_Enrol) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[23]
+	mi := &file_directory_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2509,7 +2785,7 @@ func (x *Command_Enrol) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command_Enrol.ProtoReflect.Descriptor instead.
 func (*Command_Enrol) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{14, 3}
+	return file_directory_proto_rawDescGZIP(), []int{16, 4}
 }
 
 func (x *Command_Enrol) GetInviteHash() []byte {
@@ -2552,7 +2828,7 @@ type Command_RegisterEnv struct {
 
 func (x *Command_RegisterEnv) Reset() {
 	*x = Command_RegisterEnv{}
-	mi := &file_directory_proto_msgTypes[24]
+	mi := &file_directory_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2564,7 +2840,7 @@ func (x *Command_RegisterEnv) String() string {
 func (*Command_RegisterEnv) ProtoMessage() {}
 
 func (x *Command_RegisterEnv) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[24]
+	mi := &file_directory_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2577,7 +2853,7 @@ func (x *Command_RegisterEnv) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command_RegisterEnv.ProtoReflect.Descriptor instead.
 func (*Command_RegisterEnv) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{14, 4}
+	return file_directory_proto_rawDescGZIP(), []int{16, 5}
 }
 
 func (x *Command_RegisterEnv) GetEnv() *Env {
@@ -2599,13 +2875,14 @@ type Command_EditEnv struct {
 	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	Name          *string                `protobuf:"bytes,2,opt,name=name,proto3,oneof" json:"name,omitempty"`
 	Description   *string                `protobuf:"bytes,3,opt,name=description,proto3,oneof" json:"description,omitempty"`
+	Replicas      *Replicas              `protobuf:"bytes,4,opt,name=replicas,proto3" json:"replicas,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Command_EditEnv) Reset() {
 	*x = Command_EditEnv{}
-	mi := &file_directory_proto_msgTypes[25]
+	mi := &file_directory_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2617,7 +2894,7 @@ func (x *Command_EditEnv) String() string {
 func (*Command_EditEnv) ProtoMessage() {}
 
 func (x *Command_EditEnv) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[25]
+	mi := &file_directory_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2630,7 +2907,7 @@ func (x *Command_EditEnv) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command_EditEnv.ProtoReflect.Descriptor instead.
 func (*Command_EditEnv) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{14, 5}
+	return file_directory_proto_rawDescGZIP(), []int{16, 6}
 }
 
 func (x *Command_EditEnv) GetId() string {
@@ -2654,6 +2931,13 @@ func (x *Command_EditEnv) GetDescription() string {
 	return ""
 }
 
+func (x *Command_EditEnv) GetReplicas() *Replicas {
+	if x != nil {
+		return x.Replicas
+	}
+	return nil
+}
+
 type Command_DeleteEnv struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -2664,7 +2948,7 @@ type Command_DeleteEnv struct {
 
 func (x *Command_DeleteEnv) Reset() {
 	*x = Command_DeleteEnv{}
-	mi := &file_directory_proto_msgTypes[26]
+	mi := &file_directory_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2676,7 +2960,7 @@ func (x *Command_DeleteEnv) String() string {
 func (*Command_DeleteEnv) ProtoMessage() {}
 
 func (x *Command_DeleteEnv) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[26]
+	mi := &file_directory_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2689,7 +2973,7 @@ func (x *Command_DeleteEnv) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command_DeleteEnv.ProtoReflect.Descriptor instead.
 func (*Command_DeleteEnv) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{14, 6}
+	return file_directory_proto_rawDescGZIP(), []int{16, 7}
 }
 
 func (x *Command_DeleteEnv) GetId() string {
@@ -2717,7 +3001,7 @@ type Command_ForgetEnv struct {
 
 func (x *Command_ForgetEnv) Reset() {
 	*x = Command_ForgetEnv{}
-	mi := &file_directory_proto_msgTypes[27]
+	mi := &file_directory_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2729,7 +3013,7 @@ func (x *Command_ForgetEnv) String() string {
 func (*Command_ForgetEnv) ProtoMessage() {}
 
 func (x *Command_ForgetEnv) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[27]
+	mi := &file_directory_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2742,7 +3026,7 @@ func (x *Command_ForgetEnv) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command_ForgetEnv.ProtoReflect.Descriptor instead.
 func (*Command_ForgetEnv) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{14, 7}
+	return file_directory_proto_rawDescGZIP(), []int{16, 8}
 }
 
 func (x *Command_ForgetEnv) GetId() string {
@@ -2768,7 +3052,7 @@ type Command_EnvId struct {
 
 func (x *Command_EnvId) Reset() {
 	*x = Command_EnvId{}
-	mi := &file_directory_proto_msgTypes[28]
+	mi := &file_directory_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2780,7 +3064,7 @@ func (x *Command_EnvId) String() string {
 func (*Command_EnvId) ProtoMessage() {}
 
 func (x *Command_EnvId) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[28]
+	mi := &file_directory_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2793,7 +3077,7 @@ func (x *Command_EnvId) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command_EnvId.ProtoReflect.Descriptor instead.
 func (*Command_EnvId) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{14, 8}
+	return file_directory_proto_rawDescGZIP(), []int{16, 9}
 }
 
 func (x *Command_EnvId) GetId() string {
@@ -2816,7 +3100,7 @@ type Command_HoldChange struct {
 
 func (x *Command_HoldChange) Reset() {
 	*x = Command_HoldChange{}
-	mi := &file_directory_proto_msgTypes[29]
+	mi := &file_directory_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2828,7 +3112,7 @@ func (x *Command_HoldChange) String() string {
 func (*Command_HoldChange) ProtoMessage() {}
 
 func (x *Command_HoldChange) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[29]
+	mi := &file_directory_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2841,7 +3125,7 @@ func (x *Command_HoldChange) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command_HoldChange.ProtoReflect.Descriptor instead.
 func (*Command_HoldChange) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{14, 9}
+	return file_directory_proto_rawDescGZIP(), []int{16, 10}
 }
 
 func (x *Command_HoldChange) GetEnv() string {
@@ -2880,7 +3164,7 @@ const file_directory_proto_rawDesc = "" +
 	"\x06Member\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05admin\x18\x02 \x01(\bR\x05admin\x12\x14\n" +
-	"\x05login\x18\x03 \x01(\tR\x05login\"\x9e\x02\n" +
+	"\x05login\x18\x03 \x01(\tR\x05login\"\xb8\x02\n" +
 	"\x04Node\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x16\n" +
@@ -2893,7 +3177,8 @@ const file_directory_proto_rawDesc = "" +
 	"\aversion\x18\t \x01(\tR\aversion\x12%\n" +
 	"\x0epreview_origin\x18\n" +
 	" \x01(\tR\rpreviewOrigin\x12\x16\n" +
-	"\x06opened\x18\v \x03(\tR\x06opened\"N\n" +
+	"\x06opened\x18\v \x03(\tR\x06opened\x12\x18\n" +
+	"\adrained\x18\f \x01(\bR\adrained\"N\n" +
 	"\x04Team\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\amembers\x18\x02 \x03(\tR\amembers\x12\x18\n" +
@@ -2929,7 +3214,7 @@ const file_directory_proto_rawDesc = "" +
 	"\n" +
 	"created_by\x18\a \x01(\tR\tcreatedBy\x12\x17\n" +
 	"\aused_by\x18\b \x01(\tR\x06usedBy\x12\x14\n" +
-	"\x05login\x18\t \x01(\tR\x05login\"\xf5\x03\n" +
+	"\x05login\x18\t \x01(\tR\x05login\"\x96\x05\n" +
 	"\x03Env\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12 \n" +
@@ -2949,7 +3234,18 @@ const file_directory_proto_rawDesc = "" +
 	"\x05purge\x18\r \x01(\bR\x05purge\x12%\n" +
 	"\x05lease\x18\x0e \x01(\v2\x0f.meshd.v1.LeaseR\x05lease\x12-\n" +
 	"\bpreviews\x18\x0f \x03(\v2\x11.meshd.v1.PreviewR\bpreviews\x12(\n" +
-	"\x06egress\x18\x10 \x01(\v2\x10.meshd.v1.EgressR\x06egress\"\xc2\x01\n" +
+	"\x06egress\x18\x10 \x01(\v2\x10.meshd.v1.EgressR\x06egress\x12.\n" +
+	"\breplicas\x18\x11 \x01(\v2\x12.meshd.v1.ReplicasR\breplicas\x12#\n" +
+	"\rreplica_nodes\x18\x12 \x03(\tR\freplicaNodes\x12\"\n" +
+	"\x04move\x18\x13 \x01(\v2\x0e.meshd.v1.MoveR\x04move\x12&\n" +
+	"\x06former\x18\x14 \x03(\v2\x0e.meshd.v1.MoveR\x06former\"E\n" +
+	"\bReplicas\x12\x19\n" +
+	"\x05count\x18\x01 \x01(\rH\x00R\x05count\x88\x01\x01\x12\x14\n" +
+	"\x05nodes\x18\x02 \x03(\tR\x05nodesB\b\n" +
+	"\x06_count\"*\n" +
+	"\x04Move\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
+	"\x04node\x18\x02 \x01(\tR\x04node\"\xc2\x01\n" +
 	"\aPreview\x12\x12\n" +
 	"\x04port\x18\x01 \x01(\rR\x04port\x12\"\n" +
 	"\x02to\x18\x02 \x01(\x0e2\x12.meshd.v1.AudienceR\x02to\x12\x16\n" +
@@ -2997,7 +3293,7 @@ const file_directory_proto_rawDesc = "" +
 	"\fremoved_envs\x18\x04 \x03(\tR\vremovedEnvs\x12*\n" +
 	"\ainvites\x18\x05 \x03(\v2\x10.meshd.v1.InviteR\ainvites\x12'\n" +
 	"\x0frecent_commands\x18\x06 \x03(\tR\x0erecentCommands\x12*\n" +
-	"\asecrets\x18\a \x03(\v2\x10.meshd.v1.SecretR\asecrets\"\x80\x13\n" +
+	"\asecrets\x18\a \x03(\v2\x10.meshd.v1.SecretR\asecrets\"\xeb\x15\n" +
 	"\aCommand\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x16\n" +
@@ -3037,7 +3333,18 @@ const file_directory_proto_rawDesc = "" +
 	"\n" +
 	"set_secret\x18, \x01(\v2\x10.meshd.v1.SecretH\x00R\tsetSecret\x125\n" +
 	"\fshare_secret\x18- \x01(\v2\x10.meshd.v1.SecretH\x00R\vshareSecret\x127\n" +
-	"\rremove_secret\x18. \x01(\v2\x10.meshd.v1.SecretH\x00R\fremoveSecret\x1a\x81\x01\n" +
+	"\rremove_secret\x18. \x01(\v2\x10.meshd.v1.SecretH\x00R\fremoveSecret\x12;\n" +
+	"\n" +
+	"begin_move\x182 \x01(\v2\x1a.meshd.v1.Command.MoveStepH\x00R\tbeginMove\x12=\n" +
+	"\vcommit_move\x183 \x01(\v2\x1a.meshd.v1.Command.MoveStepH\x00R\n" +
+	"commitMove\x12;\n" +
+	"\n" +
+	"abort_move\x184 \x01(\v2\x1a.meshd.v1.Command.MoveStepH\x00R\tabortMove\x12=\n" +
+	"\vrecover_env\x185 \x01(\v2\x1a.meshd.v1.Command.MoveStepH\x00R\n" +
+	"recoverEnv\x1a@\n" +
+	"\bMoveStep\x12\x10\n" +
+	"\x03env\x18\x01 \x01(\tR\x03env\x12\"\n" +
+	"\x04move\x18\x02 \x01(\v2\x0e.meshd.v1.MoveR\x04move\x1a\x81\x01\n" +
 	"\rPreviewChange\x12\x10\n" +
 	"\x03env\x18\x01 \x01(\tR\x03env\x12+\n" +
 	"\apreview\x18\x02 \x01(\v2\x11.meshd.v1.PreviewR\apreview\x12\x16\n" +
@@ -3059,11 +3366,12 @@ const file_directory_proto_rawDesc = "" +
 	"\x06tagged\x18\x04 \x01(\bR\x06tagged\x1aB\n" +
 	"\vRegisterEnv\x12\x1f\n" +
 	"\x03env\x18\x01 \x01(\v2\r.meshd.v1.EnvR\x03env\x12\x12\n" +
-	"\x04late\x18\x02 \x01(\bR\x04late\x1ar\n" +
+	"\x04late\x18\x02 \x01(\bR\x04late\x1a\xa2\x01\n" +
 	"\aEditEnv\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x17\n" +
 	"\x04name\x18\x02 \x01(\tH\x00R\x04name\x88\x01\x01\x12%\n" +
-	"\vdescription\x18\x03 \x01(\tH\x01R\vdescription\x88\x01\x01B\a\n" +
+	"\vdescription\x18\x03 \x01(\tH\x01R\vdescription\x88\x01\x01\x12.\n" +
+	"\breplicas\x18\x04 \x01(\v2\x12.meshd.v1.ReplicasR\breplicasB\a\n" +
 	"\x05_nameB\x0e\n" +
 	"\f_description\x1a1\n" +
 	"\tDeleteEnv\x12\x0e\n" +
@@ -3090,14 +3398,17 @@ const file_directory_proto_rawDesc = "" +
 	"\x12ACTION_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rACTION_INVITE\x10\x01\x12\x11\n" +
 	"\rACTION_ACCEPT\x10\x02\x12\x11\n" +
-	"\rACTION_REMOVE\x10\x03\"p\n" +
+	"\rACTION_REMOVE\x10\x03\"\x9b\x01\n" +
 	"\aSetNode\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x1b\n" +
 	"\x06server\x18\x02 \x01(\bH\x00R\x06server\x88\x01\x01\x12\x1d\n" +
-	"\aprivate\x18\x03 \x01(\bH\x01R\aprivate\x88\x01\x01B\t\n" +
+	"\aprivate\x18\x03 \x01(\bH\x01R\aprivate\x88\x01\x01\x12\x1d\n" +
+	"\adrained\x18\x04 \x01(\bH\x02R\adrained\x88\x01\x01B\t\n" +
 	"\a_serverB\n" +
 	"\n" +
-	"\b_private\"3\n" +
+	"\b_privateB\n" +
+	"\n" +
+	"\b_drained\"3\n" +
 	"\aRemoval\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05force\x18\x02 \x01(\bR\x05force\"Y\n" +
@@ -3128,7 +3439,7 @@ func file_directory_proto_rawDescGZIP() []byte {
 }
 
 var file_directory_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_directory_proto_msgTypes = make([]protoimpl.MessageInfo, 30)
+var file_directory_proto_msgTypes = make([]protoimpl.MessageInfo, 33)
 var file_directory_proto_goTypes = []any{
 	(Role)(0),                     // 0: meshd.v1.Role
 	(Audience)(0),                 // 1: meshd.v1.Audience
@@ -3142,95 +3453,107 @@ var file_directory_proto_goTypes = []any{
 	(*Roster)(nil),                // 9: meshd.v1.Roster
 	(*Invite)(nil),                // 10: meshd.v1.Invite
 	(*Env)(nil),                   // 11: meshd.v1.Env
-	(*Preview)(nil),               // 12: meshd.v1.Preview
-	(*Egress)(nil),                // 13: meshd.v1.Egress
-	(*Secret)(nil),                // 14: meshd.v1.Secret
-	(*Lease)(nil),                 // 15: meshd.v1.Lease
-	(*Hold)(nil),                  // 16: meshd.v1.Hold
-	(*View)(nil),                  // 17: meshd.v1.View
-	(*Command)(nil),               // 18: meshd.v1.Command
-	(*TeamChange)(nil),            // 19: meshd.v1.TeamChange
-	(*SetNode)(nil),               // 20: meshd.v1.SetNode
-	(*Removal)(nil),               // 21: meshd.v1.Removal
-	(*Opening)(nil),               // 22: meshd.v1.Opening
-	(*Secret_Box)(nil),            // 23: meshd.v1.Secret.Box
-	(*Command_PreviewChange)(nil), // 24: meshd.v1.Command.PreviewChange
-	(*Command_SetEgress)(nil),     // 25: meshd.v1.Command.SetEgress
-	(*Command_Found)(nil),         // 26: meshd.v1.Command.Found
-	(*Command_Enrol)(nil),         // 27: meshd.v1.Command.Enrol
-	(*Command_RegisterEnv)(nil),   // 28: meshd.v1.Command.RegisterEnv
-	(*Command_EditEnv)(nil),       // 29: meshd.v1.Command.EditEnv
-	(*Command_DeleteEnv)(nil),     // 30: meshd.v1.Command.DeleteEnv
-	(*Command_ForgetEnv)(nil),     // 31: meshd.v1.Command.ForgetEnv
-	(*Command_EnvId)(nil),         // 32: meshd.v1.Command.EnvId
-	(*Command_HoldChange)(nil),    // 33: meshd.v1.Command.HoldChange
-	(*durationpb.Duration)(nil),   // 34: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 35: google.protobuf.Timestamp
+	(*Replicas)(nil),              // 12: meshd.v1.Replicas
+	(*Move)(nil),                  // 13: meshd.v1.Move
+	(*Preview)(nil),               // 14: meshd.v1.Preview
+	(*Egress)(nil),                // 15: meshd.v1.Egress
+	(*Secret)(nil),                // 16: meshd.v1.Secret
+	(*Lease)(nil),                 // 17: meshd.v1.Lease
+	(*Hold)(nil),                  // 18: meshd.v1.Hold
+	(*View)(nil),                  // 19: meshd.v1.View
+	(*Command)(nil),               // 20: meshd.v1.Command
+	(*TeamChange)(nil),            // 21: meshd.v1.TeamChange
+	(*SetNode)(nil),               // 22: meshd.v1.SetNode
+	(*Removal)(nil),               // 23: meshd.v1.Removal
+	(*Opening)(nil),               // 24: meshd.v1.Opening
+	(*Secret_Box)(nil),            // 25: meshd.v1.Secret.Box
+	(*Command_MoveStep)(nil),      // 26: meshd.v1.Command.MoveStep
+	(*Command_PreviewChange)(nil), // 27: meshd.v1.Command.PreviewChange
+	(*Command_SetEgress)(nil),     // 28: meshd.v1.Command.SetEgress
+	(*Command_Found)(nil),         // 29: meshd.v1.Command.Found
+	(*Command_Enrol)(nil),         // 30: meshd.v1.Command.Enrol
+	(*Command_RegisterEnv)(nil),   // 31: meshd.v1.Command.RegisterEnv
+	(*Command_EditEnv)(nil),       // 32: meshd.v1.Command.EditEnv
+	(*Command_DeleteEnv)(nil),     // 33: meshd.v1.Command.DeleteEnv
+	(*Command_ForgetEnv)(nil),     // 34: meshd.v1.Command.ForgetEnv
+	(*Command_EnvId)(nil),         // 35: meshd.v1.Command.EnvId
+	(*Command_HoldChange)(nil),    // 36: meshd.v1.Command.HoldChange
+	(*durationpb.Duration)(nil),   // 37: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 38: google.protobuf.Timestamp
 }
 var file_directory_proto_depIdxs = []int32{
 	0,  // 0: meshd.v1.Node.role:type_name -> meshd.v1.Role
 	7,  // 1: meshd.v1.Profile.limits:type_name -> meshd.v1.Limits
-	34, // 2: meshd.v1.Profile.idle:type_name -> google.protobuf.Duration
+	37, // 2: meshd.v1.Profile.idle:type_name -> google.protobuf.Duration
 	4,  // 3: meshd.v1.Roster.members:type_name -> meshd.v1.Member
 	5,  // 4: meshd.v1.Roster.nodes:type_name -> meshd.v1.Node
 	6,  // 5: meshd.v1.Roster.teams:type_name -> meshd.v1.Team
 	8,  // 6: meshd.v1.Roster.profiles:type_name -> meshd.v1.Profile
-	35, // 7: meshd.v1.Invite.expires_at:type_name -> google.protobuf.Timestamp
-	35, // 8: meshd.v1.Env.created_at:type_name -> google.protobuf.Timestamp
-	35, // 9: meshd.v1.Env.deleted_at:type_name -> google.protobuf.Timestamp
-	15, // 10: meshd.v1.Env.lease:type_name -> meshd.v1.Lease
-	12, // 11: meshd.v1.Env.previews:type_name -> meshd.v1.Preview
-	13, // 12: meshd.v1.Env.egress:type_name -> meshd.v1.Egress
-	1,  // 13: meshd.v1.Preview.to:type_name -> meshd.v1.Audience
-	2,  // 14: meshd.v1.Egress.mode:type_name -> meshd.v1.Egress.Mode
-	23, // 15: meshd.v1.Secret.boxes:type_name -> meshd.v1.Secret.Box
-	16, // 16: meshd.v1.Lease.holds:type_name -> meshd.v1.Hold
-	16, // 17: meshd.v1.Lease.waiting:type_name -> meshd.v1.Hold
-	34, // 18: meshd.v1.Hold.ttl:type_name -> google.protobuf.Duration
-	35, // 19: meshd.v1.Hold.expires_at:type_name -> google.protobuf.Timestamp
-	9,  // 20: meshd.v1.View.roster:type_name -> meshd.v1.Roster
-	11, // 21: meshd.v1.View.envs:type_name -> meshd.v1.Env
-	10, // 22: meshd.v1.View.invites:type_name -> meshd.v1.Invite
-	14, // 23: meshd.v1.View.secrets:type_name -> meshd.v1.Secret
-	35, // 24: meshd.v1.Command.time:type_name -> google.protobuf.Timestamp
-	26, // 25: meshd.v1.Command.found:type_name -> meshd.v1.Command.Found
-	10, // 26: meshd.v1.Command.add_invite:type_name -> meshd.v1.Invite
-	27, // 27: meshd.v1.Command.enrol:type_name -> meshd.v1.Command.Enrol
-	5,  // 28: meshd.v1.Command.announce:type_name -> meshd.v1.Node
-	6,  // 29: meshd.v1.Command.create_team:type_name -> meshd.v1.Team
-	8,  // 30: meshd.v1.Command.set_profile:type_name -> meshd.v1.Profile
-	19, // 31: meshd.v1.Command.change_team:type_name -> meshd.v1.TeamChange
-	20, // 32: meshd.v1.Command.set_node:type_name -> meshd.v1.SetNode
-	21, // 33: meshd.v1.Command.remove_node:type_name -> meshd.v1.Removal
-	21, // 34: meshd.v1.Command.remove_member:type_name -> meshd.v1.Removal
-	28, // 35: meshd.v1.Command.register_env:type_name -> meshd.v1.Command.RegisterEnv
-	29, // 36: meshd.v1.Command.edit_env:type_name -> meshd.v1.Command.EditEnv
-	30, // 37: meshd.v1.Command.delete_env:type_name -> meshd.v1.Command.DeleteEnv
-	32, // 38: meshd.v1.Command.undelete_env:type_name -> meshd.v1.Command.EnvId
-	31, // 39: meshd.v1.Command.forget_env:type_name -> meshd.v1.Command.ForgetEnv
-	33, // 40: meshd.v1.Command.acquire:type_name -> meshd.v1.Command.HoldChange
-	33, // 41: meshd.v1.Command.renew:type_name -> meshd.v1.Command.HoldChange
-	33, // 42: meshd.v1.Command.release:type_name -> meshd.v1.Command.HoldChange
-	33, // 43: meshd.v1.Command.expire:type_name -> meshd.v1.Command.HoldChange
-	24, // 44: meshd.v1.Command.change_preview:type_name -> meshd.v1.Command.PreviewChange
-	25, // 45: meshd.v1.Command.set_egress:type_name -> meshd.v1.Command.SetEgress
-	22, // 46: meshd.v1.Command.open:type_name -> meshd.v1.Opening
-	14, // 47: meshd.v1.Command.set_secret:type_name -> meshd.v1.Secret
-	14, // 48: meshd.v1.Command.share_secret:type_name -> meshd.v1.Secret
-	14, // 49: meshd.v1.Command.remove_secret:type_name -> meshd.v1.Secret
-	3,  // 50: meshd.v1.TeamChange.action:type_name -> meshd.v1.TeamChange.Action
-	12, // 51: meshd.v1.Command.PreviewChange.preview:type_name -> meshd.v1.Preview
-	13, // 52: meshd.v1.Command.SetEgress.egress:type_name -> meshd.v1.Egress
-	5,  // 53: meshd.v1.Command.Found.node:type_name -> meshd.v1.Node
-	8,  // 54: meshd.v1.Command.Found.profiles:type_name -> meshd.v1.Profile
-	5,  // 55: meshd.v1.Command.Enrol.node:type_name -> meshd.v1.Node
-	11, // 56: meshd.v1.Command.RegisterEnv.env:type_name -> meshd.v1.Env
-	16, // 57: meshd.v1.Command.HoldChange.hold:type_name -> meshd.v1.Hold
-	58, // [58:58] is the sub-list for method output_type
-	58, // [58:58] is the sub-list for method input_type
-	58, // [58:58] is the sub-list for extension type_name
-	58, // [58:58] is the sub-list for extension extendee
-	0,  // [0:58] is the sub-list for field type_name
+	38, // 7: meshd.v1.Invite.expires_at:type_name -> google.protobuf.Timestamp
+	38, // 8: meshd.v1.Env.created_at:type_name -> google.protobuf.Timestamp
+	38, // 9: meshd.v1.Env.deleted_at:type_name -> google.protobuf.Timestamp
+	17, // 10: meshd.v1.Env.lease:type_name -> meshd.v1.Lease
+	14, // 11: meshd.v1.Env.previews:type_name -> meshd.v1.Preview
+	15, // 12: meshd.v1.Env.egress:type_name -> meshd.v1.Egress
+	12, // 13: meshd.v1.Env.replicas:type_name -> meshd.v1.Replicas
+	13, // 14: meshd.v1.Env.move:type_name -> meshd.v1.Move
+	13, // 15: meshd.v1.Env.former:type_name -> meshd.v1.Move
+	1,  // 16: meshd.v1.Preview.to:type_name -> meshd.v1.Audience
+	2,  // 17: meshd.v1.Egress.mode:type_name -> meshd.v1.Egress.Mode
+	25, // 18: meshd.v1.Secret.boxes:type_name -> meshd.v1.Secret.Box
+	18, // 19: meshd.v1.Lease.holds:type_name -> meshd.v1.Hold
+	18, // 20: meshd.v1.Lease.waiting:type_name -> meshd.v1.Hold
+	37, // 21: meshd.v1.Hold.ttl:type_name -> google.protobuf.Duration
+	38, // 22: meshd.v1.Hold.expires_at:type_name -> google.protobuf.Timestamp
+	9,  // 23: meshd.v1.View.roster:type_name -> meshd.v1.Roster
+	11, // 24: meshd.v1.View.envs:type_name -> meshd.v1.Env
+	10, // 25: meshd.v1.View.invites:type_name -> meshd.v1.Invite
+	16, // 26: meshd.v1.View.secrets:type_name -> meshd.v1.Secret
+	38, // 27: meshd.v1.Command.time:type_name -> google.protobuf.Timestamp
+	29, // 28: meshd.v1.Command.found:type_name -> meshd.v1.Command.Found
+	10, // 29: meshd.v1.Command.add_invite:type_name -> meshd.v1.Invite
+	30, // 30: meshd.v1.Command.enrol:type_name -> meshd.v1.Command.Enrol
+	5,  // 31: meshd.v1.Command.announce:type_name -> meshd.v1.Node
+	6,  // 32: meshd.v1.Command.create_team:type_name -> meshd.v1.Team
+	8,  // 33: meshd.v1.Command.set_profile:type_name -> meshd.v1.Profile
+	21, // 34: meshd.v1.Command.change_team:type_name -> meshd.v1.TeamChange
+	22, // 35: meshd.v1.Command.set_node:type_name -> meshd.v1.SetNode
+	23, // 36: meshd.v1.Command.remove_node:type_name -> meshd.v1.Removal
+	23, // 37: meshd.v1.Command.remove_member:type_name -> meshd.v1.Removal
+	31, // 38: meshd.v1.Command.register_env:type_name -> meshd.v1.Command.RegisterEnv
+	32, // 39: meshd.v1.Command.edit_env:type_name -> meshd.v1.Command.EditEnv
+	33, // 40: meshd.v1.Command.delete_env:type_name -> meshd.v1.Command.DeleteEnv
+	35, // 41: meshd.v1.Command.undelete_env:type_name -> meshd.v1.Command.EnvId
+	34, // 42: meshd.v1.Command.forget_env:type_name -> meshd.v1.Command.ForgetEnv
+	36, // 43: meshd.v1.Command.acquire:type_name -> meshd.v1.Command.HoldChange
+	36, // 44: meshd.v1.Command.renew:type_name -> meshd.v1.Command.HoldChange
+	36, // 45: meshd.v1.Command.release:type_name -> meshd.v1.Command.HoldChange
+	36, // 46: meshd.v1.Command.expire:type_name -> meshd.v1.Command.HoldChange
+	27, // 47: meshd.v1.Command.change_preview:type_name -> meshd.v1.Command.PreviewChange
+	28, // 48: meshd.v1.Command.set_egress:type_name -> meshd.v1.Command.SetEgress
+	24, // 49: meshd.v1.Command.open:type_name -> meshd.v1.Opening
+	16, // 50: meshd.v1.Command.set_secret:type_name -> meshd.v1.Secret
+	16, // 51: meshd.v1.Command.share_secret:type_name -> meshd.v1.Secret
+	16, // 52: meshd.v1.Command.remove_secret:type_name -> meshd.v1.Secret
+	26, // 53: meshd.v1.Command.begin_move:type_name -> meshd.v1.Command.MoveStep
+	26, // 54: meshd.v1.Command.commit_move:type_name -> meshd.v1.Command.MoveStep
+	26, // 55: meshd.v1.Command.abort_move:type_name -> meshd.v1.Command.MoveStep
+	26, // 56: meshd.v1.Command.recover_env:type_name -> meshd.v1.Command.MoveStep
+	3,  // 57: meshd.v1.TeamChange.action:type_name -> meshd.v1.TeamChange.Action
+	13, // 58: meshd.v1.Command.MoveStep.move:type_name -> meshd.v1.Move
+	14, // 59: meshd.v1.Command.PreviewChange.preview:type_name -> meshd.v1.Preview
+	15, // 60: meshd.v1.Command.SetEgress.egress:type_name -> meshd.v1.Egress
+	5,  // 61: meshd.v1.Command.Found.node:type_name -> meshd.v1.Node
+	8,  // 62: meshd.v1.Command.Found.profiles:type_name -> meshd.v1.Profile
+	5,  // 63: meshd.v1.Command.Enrol.node:type_name -> meshd.v1.Node
+	11, // 64: meshd.v1.Command.RegisterEnv.env:type_name -> meshd.v1.Env
+	12, // 65: meshd.v1.Command.EditEnv.replicas:type_name -> meshd.v1.Replicas
+	18, // 66: meshd.v1.Command.HoldChange.hold:type_name -> meshd.v1.Hold
+	67, // [67:67] is the sub-list for method output_type
+	67, // [67:67] is the sub-list for method input_type
+	67, // [67:67] is the sub-list for extension type_name
+	67, // [67:67] is the sub-list for extension extendee
+	0,  // [0:67] is the sub-list for field type_name
 }
 
 func init() { file_directory_proto_init() }
@@ -3238,7 +3561,8 @@ func file_directory_proto_init() {
 	if File_directory_proto != nil {
 		return
 	}
-	file_directory_proto_msgTypes[14].OneofWrappers = []any{
+	file_directory_proto_msgTypes[8].OneofWrappers = []any{}
+	file_directory_proto_msgTypes[16].OneofWrappers = []any{
 		(*Command_Found_)(nil),
 		(*Command_AddInvite)(nil),
 		(*Command_Enrol_)(nil),
@@ -3265,16 +3589,20 @@ func file_directory_proto_init() {
 		(*Command_SetSecret)(nil),
 		(*Command_ShareSecret)(nil),
 		(*Command_RemoveSecret)(nil),
+		(*Command_BeginMove)(nil),
+		(*Command_CommitMove)(nil),
+		(*Command_AbortMove)(nil),
+		(*Command_RecoverEnv)(nil),
 	}
-	file_directory_proto_msgTypes[16].OneofWrappers = []any{}
-	file_directory_proto_msgTypes[25].OneofWrappers = []any{}
+	file_directory_proto_msgTypes[18].OneofWrappers = []any{}
+	file_directory_proto_msgTypes[28].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_directory_proto_rawDesc), len(file_directory_proto_rawDesc)),
 			NumEnums:      4,
-			NumMessages:   30,
+			NumMessages:   33,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -97,6 +97,7 @@ type EnvStatus struct {
 	Detail        string                 `protobuf:"bytes,4,opt,name=detail,proto3" json:"detail,omitempty"`
 	LastActive    *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=last_active,json=lastActive,proto3" json:"last_active,omitempty"`
 	Selected      bool                   `protobuf:"varint,6,opt,name=selected,proto3" json:"selected,omitempty"`
+	Copies        []*EnvStatus_Copy      `protobuf:"bytes,7,rep,name=copies,proto3" json:"copies,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -173,6 +174,13 @@ func (x *EnvStatus) GetSelected() bool {
 	return false
 }
 
+func (x *EnvStatus) GetCopies() []*EnvStatus_Copy {
+	if x != nil {
+		return x.Copies
+	}
+	return nil
+}
+
 type CreateRequest struct {
 	state       protoimpl.MessageState `protogen:"open.v1"`
 	Name        string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -183,7 +191,10 @@ type CreateRequest struct {
 	Team        string                 `protobuf:"bytes,6,opt,name=team,proto3" json:"team,omitempty"`
 	Login       *RegistryLogin         `protobuf:"bytes,7,opt,name=login,proto3" json:"login,omitempty"`
 	// Select it once it runs.
-	Select        bool `protobuf:"varint,8,opt,name=select,proto3" json:"select,omitempty"`
+	Select   bool      `protobuf:"varint,8,opt,name=select,proto3" json:"select,omitempty"`
+	Replicas *Replicas `protobuf:"bytes,9,opt,name=replicas,proto3" json:"replicas,omitempty"`
+	// Makes it a fork. What is not given above is then as the original has it.
+	Origin        *Origin `protobuf:"bytes,10,opt,name=origin,proto3" json:"origin,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -274,6 +285,82 @@ func (x *CreateRequest) GetSelect() bool {
 	return false
 }
 
+func (x *CreateRequest) GetReplicas() *Replicas {
+	if x != nil {
+		return x.Replicas
+	}
+	return nil
+}
+
+func (x *CreateRequest) GetOrigin() *Origin {
+	if x != nil {
+		return x.Origin
+	}
+	return nil
+}
+
+type Origin struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Env   string                 `protobuf:"bytes,1,opt,name=env,proto3" json:"env,omitempty"`
+	// A name or an id. Empty means the workspace as it is now.
+	Checkpoint string `protobuf:"bytes,2,opt,name=checkpoint,proto3" json:"checkpoint,omitempty"`
+	// The node sets this, for a fork on another host.
+	Ticket        string `protobuf:"bytes,3,opt,name=ticket,proto3" json:"ticket,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Origin) Reset() {
+	*x = Origin{}
+	mi := &file_envs_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Origin) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Origin) ProtoMessage() {}
+
+func (x *Origin) ProtoReflect() protoreflect.Message {
+	mi := &file_envs_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Origin.ProtoReflect.Descriptor instead.
+func (*Origin) Descriptor() ([]byte, []int) {
+	return file_envs_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Origin) GetEnv() string {
+	if x != nil {
+		return x.Env
+	}
+	return ""
+}
+
+func (x *Origin) GetCheckpoint() string {
+	if x != nil {
+		return x.Checkpoint
+	}
+	return ""
+}
+
+func (x *Origin) GetTicket() string {
+	if x != nil {
+		return x.Ticket
+	}
+	return ""
+}
+
 // RegistryLogin serves one pull and is never stored.
 type RegistryLogin struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -285,7 +372,7 @@ type RegistryLogin struct {
 
 func (x *RegistryLogin) Reset() {
 	*x = RegistryLogin{}
-	mi := &file_envs_proto_msgTypes[2]
+	mi := &file_envs_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -297,7 +384,7 @@ func (x *RegistryLogin) String() string {
 func (*RegistryLogin) ProtoMessage() {}
 
 func (x *RegistryLogin) ProtoReflect() protoreflect.Message {
-	mi := &file_envs_proto_msgTypes[2]
+	mi := &file_envs_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -310,7 +397,7 @@ func (x *RegistryLogin) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RegistryLogin.ProtoReflect.Descriptor instead.
 func (*RegistryLogin) Descriptor() ([]byte, []int) {
-	return file_envs_proto_rawDescGZIP(), []int{2}
+	return file_envs_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *RegistryLogin) GetUsername() string {
@@ -340,7 +427,7 @@ type CreateEvent struct {
 
 func (x *CreateEvent) Reset() {
 	*x = CreateEvent{}
-	mi := &file_envs_proto_msgTypes[3]
+	mi := &file_envs_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -352,7 +439,7 @@ func (x *CreateEvent) String() string {
 func (*CreateEvent) ProtoMessage() {}
 
 func (x *CreateEvent) ProtoReflect() protoreflect.Message {
-	mi := &file_envs_proto_msgTypes[3]
+	mi := &file_envs_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -365,7 +452,7 @@ func (x *CreateEvent) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateEvent.ProtoReflect.Descriptor instead.
 func (*CreateEvent) Descriptor() ([]byte, []int) {
-	return file_envs_proto_rawDescGZIP(), []int{3}
+	return file_envs_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *CreateEvent) GetStatus() *EnvStatus {
@@ -405,7 +492,7 @@ type ListRequest struct {
 
 func (x *ListRequest) Reset() {
 	*x = ListRequest{}
-	mi := &file_envs_proto_msgTypes[4]
+	mi := &file_envs_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -417,7 +504,7 @@ func (x *ListRequest) String() string {
 func (*ListRequest) ProtoMessage() {}
 
 func (x *ListRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_envs_proto_msgTypes[4]
+	mi := &file_envs_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -430,7 +517,7 @@ func (x *ListRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListRequest.ProtoReflect.Descriptor instead.
 func (*ListRequest) Descriptor() ([]byte, []int) {
-	return file_envs_proto_rawDescGZIP(), []int{4}
+	return file_envs_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *ListRequest) GetDeleted() bool {
@@ -451,7 +538,7 @@ type EnvList struct {
 
 func (x *EnvList) Reset() {
 	*x = EnvList{}
-	mi := &file_envs_proto_msgTypes[5]
+	mi := &file_envs_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -463,7 +550,7 @@ func (x *EnvList) String() string {
 func (*EnvList) ProtoMessage() {}
 
 func (x *EnvList) ProtoReflect() protoreflect.Message {
-	mi := &file_envs_proto_msgTypes[5]
+	mi := &file_envs_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -476,7 +563,7 @@ func (x *EnvList) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EnvList.ProtoReflect.Descriptor instead.
 func (*EnvList) Descriptor() ([]byte, []int) {
-	return file_envs_proto_rawDescGZIP(), []int{5}
+	return file_envs_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *EnvList) GetItems() []*EnvStatus {
@@ -496,15 +583,16 @@ func (x *EnvList) GetStale() bool {
 type EditRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// An empty name gives the workspace a generated one.
-	Name          *string `protobuf:"bytes,1,opt,name=name,proto3,oneof" json:"name,omitempty"`
-	Description   *string `protobuf:"bytes,2,opt,name=description,proto3,oneof" json:"description,omitempty"`
+	Name          *string   `protobuf:"bytes,1,opt,name=name,proto3,oneof" json:"name,omitempty"`
+	Description   *string   `protobuf:"bytes,2,opt,name=description,proto3,oneof" json:"description,omitempty"`
+	Replicas      *Replicas `protobuf:"bytes,3,opt,name=replicas,proto3" json:"replicas,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *EditRequest) Reset() {
 	*x = EditRequest{}
-	mi := &file_envs_proto_msgTypes[6]
+	mi := &file_envs_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -516,7 +604,7 @@ func (x *EditRequest) String() string {
 func (*EditRequest) ProtoMessage() {}
 
 func (x *EditRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_envs_proto_msgTypes[6]
+	mi := &file_envs_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -529,7 +617,7 @@ func (x *EditRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EditRequest.ProtoReflect.Descriptor instead.
 func (*EditRequest) Descriptor() ([]byte, []int) {
-	return file_envs_proto_rawDescGZIP(), []int{6}
+	return file_envs_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *EditRequest) GetName() string {
@@ -546,6 +634,13 @@ func (x *EditRequest) GetDescription() string {
 	return ""
 }
 
+func (x *EditRequest) GetReplicas() *Replicas {
+	if x != nil {
+		return x.Replicas
+	}
+	return nil
+}
+
 type DeleteRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Purge         bool                   `protobuf:"varint,1,opt,name=purge,proto3" json:"purge,omitempty"`
@@ -555,7 +650,7 @@ type DeleteRequest struct {
 
 func (x *DeleteRequest) Reset() {
 	*x = DeleteRequest{}
-	mi := &file_envs_proto_msgTypes[7]
+	mi := &file_envs_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -567,7 +662,7 @@ func (x *DeleteRequest) String() string {
 func (*DeleteRequest) ProtoMessage() {}
 
 func (x *DeleteRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_envs_proto_msgTypes[7]
+	mi := &file_envs_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -580,7 +675,7 @@ func (x *DeleteRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteRequest.ProtoReflect.Descriptor instead.
 func (*DeleteRequest) Descriptor() ([]byte, []int) {
-	return file_envs_proto_rawDescGZIP(), []int{7}
+	return file_envs_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *DeleteRequest) GetPurge() bool {
@@ -599,7 +694,7 @@ type ColdResetRequest struct {
 
 func (x *ColdResetRequest) Reset() {
 	*x = ColdResetRequest{}
-	mi := &file_envs_proto_msgTypes[8]
+	mi := &file_envs_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -611,7 +706,7 @@ func (x *ColdResetRequest) String() string {
 func (*ColdResetRequest) ProtoMessage() {}
 
 func (x *ColdResetRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_envs_proto_msgTypes[8]
+	mi := &file_envs_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -624,7 +719,7 @@ func (x *ColdResetRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ColdResetRequest.ProtoReflect.Descriptor instead.
 func (*ColdResetRequest) Descriptor() ([]byte, []int) {
-	return file_envs_proto_rawDescGZIP(), []int{8}
+	return file_envs_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *ColdResetRequest) GetReason() string {
@@ -647,7 +742,7 @@ type LeaseRequest struct {
 
 func (x *LeaseRequest) Reset() {
 	*x = LeaseRequest{}
-	mi := &file_envs_proto_msgTypes[9]
+	mi := &file_envs_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -659,7 +754,7 @@ func (x *LeaseRequest) String() string {
 func (*LeaseRequest) ProtoMessage() {}
 
 func (x *LeaseRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_envs_proto_msgTypes[9]
+	mi := &file_envs_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -672,7 +767,7 @@ func (x *LeaseRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LeaseRequest.ProtoReflect.Descriptor instead.
 func (*LeaseRequest) Descriptor() ([]byte, []int) {
-	return file_envs_proto_rawDescGZIP(), []int{9}
+	return file_envs_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *LeaseRequest) GetTtl() *durationpb.Duration {
@@ -712,7 +807,7 @@ type EnvStats struct {
 
 func (x *EnvStats) Reset() {
 	*x = EnvStats{}
-	mi := &file_envs_proto_msgTypes[10]
+	mi := &file_envs_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -724,7 +819,7 @@ func (x *EnvStats) String() string {
 func (*EnvStats) ProtoMessage() {}
 
 func (x *EnvStats) ProtoReflect() protoreflect.Message {
-	mi := &file_envs_proto_msgTypes[10]
+	mi := &file_envs_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -737,7 +832,7 @@ func (x *EnvStats) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EnvStats.ProtoReflect.Descriptor instead.
 func (*EnvStats) Descriptor() ([]byte, []int) {
-	return file_envs_proto_rawDescGZIP(), []int{10}
+	return file_envs_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *EnvStats) GetLimits() *Limits {
@@ -782,6 +877,105 @@ func (x *EnvStats) GetProcesses() []*EnvStats_Process {
 	return nil
 }
 
+// Consent lets a call go on that otherwise fails with NEEDS_CONSENT, saying what would be lost.
+type Consent struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Yes           bool                   `protobuf:"varint,1,opt,name=yes,proto3" json:"yes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Consent) Reset() {
+	*x = Consent{}
+	mi := &file_envs_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Consent) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Consent) ProtoMessage() {}
+
+func (x *Consent) ProtoReflect() protoreflect.Message {
+	mi := &file_envs_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Consent.ProtoReflect.Descriptor instead.
+func (*Consent) Descriptor() ([]byte, []int) {
+	return file_envs_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *Consent) GetYes() bool {
+	if x != nil {
+		return x.Yes
+	}
+	return false
+}
+
+// Copy is a replica.
+type EnvStatus_Copy struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	NodeName string                 `protobuf:"bytes,1,opt,name=node_name,json=nodeName,proto3" json:"node_name,omitempty"`
+	// When its newest checkpoint was taken. Absent if it has none, or did not answer.
+	TakenAt       *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=taken_at,json=takenAt,proto3" json:"taken_at,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *EnvStatus_Copy) Reset() {
+	*x = EnvStatus_Copy{}
+	mi := &file_envs_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *EnvStatus_Copy) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*EnvStatus_Copy) ProtoMessage() {}
+
+func (x *EnvStatus_Copy) ProtoReflect() protoreflect.Message {
+	mi := &file_envs_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use EnvStatus_Copy.ProtoReflect.Descriptor instead.
+func (*EnvStatus_Copy) Descriptor() ([]byte, []int) {
+	return file_envs_proto_rawDescGZIP(), []int{0, 0}
+}
+
+func (x *EnvStatus_Copy) GetNodeName() string {
+	if x != nil {
+		return x.NodeName
+	}
+	return ""
+}
+
+func (x *EnvStatus_Copy) GetTakenAt() *timestamppb.Timestamp {
+	if x != nil {
+		return x.TakenAt
+	}
+	return nil
+}
+
 type EnvStats_Process struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Pid           int32                  `protobuf:"varint,1,opt,name=pid,proto3" json:"pid,omitempty"`
@@ -794,7 +988,7 @@ type EnvStats_Process struct {
 
 func (x *EnvStats_Process) Reset() {
 	*x = EnvStats_Process{}
-	mi := &file_envs_proto_msgTypes[11]
+	mi := &file_envs_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -806,7 +1000,7 @@ func (x *EnvStats_Process) String() string {
 func (*EnvStats_Process) ProtoMessage() {}
 
 func (x *EnvStats_Process) ProtoReflect() protoreflect.Message {
-	mi := &file_envs_proto_msgTypes[11]
+	mi := &file_envs_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -819,7 +1013,7 @@ func (x *EnvStats_Process) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EnvStats_Process.ProtoReflect.Descriptor instead.
 func (*EnvStats_Process) Descriptor() ([]byte, []int) {
-	return file_envs_proto_rawDescGZIP(), []int{10, 0}
+	return file_envs_proto_rawDescGZIP(), []int{11, 0}
 }
 
 func (x *EnvStats_Process) GetPid() int32 {
@@ -856,7 +1050,7 @@ const file_envs_proto_rawDesc = "" +
 	"\n" +
 	"\n" +
 	"envs.proto\x12\bmeshd.v1\x1a\x0fdirectory.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\n" +
-	"rule.proto\"\xe4\x01\n" +
+	"rule.proto\"\xf2\x02\n" +
 	"\tEnvStatus\x12\x1f\n" +
 	"\x03env\x18\x01 \x01(\v2\r.meshd.v1.EnvR\x03env\x12\x1b\n" +
 	"\tnode_name\x18\x02 \x01(\tR\bnodeName\x12(\n" +
@@ -864,7 +1058,11 @@ const file_envs_proto_rawDesc = "" +
 	"\x06detail\x18\x04 \x01(\tR\x06detail\x12;\n" +
 	"\vlast_active\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"lastActive\x12\x1a\n" +
-	"\bselected\x18\x06 \x01(\bR\bselected\"\xea\x01\n" +
+	"\bselected\x18\x06 \x01(\bR\bselected\x120\n" +
+	"\x06copies\x18\a \x03(\v2\x18.meshd.v1.EnvStatus.CopyR\x06copies\x1aZ\n" +
+	"\x04Copy\x12\x1b\n" +
+	"\tnode_name\x18\x01 \x01(\tR\bnodeName\x125\n" +
+	"\btaken_at\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\atakenAt\"\xc4\x02\n" +
 	"\rCreateRequest\x12\x18\n" +
 	"\x04name\x18\x01 \x01(\tB\x04\x90\xb2\x19\x01R\x04name\x12 \n" +
 	"\vdescription\x18\x02 \x01(\tR\vdescription\x12\x18\n" +
@@ -873,7 +1071,16 @@ const file_envs_proto_rawDesc = "" +
 	"\x04node\x18\x05 \x01(\tR\x04node\x12\x12\n" +
 	"\x04team\x18\x06 \x01(\tR\x04team\x12-\n" +
 	"\x05login\x18\a \x01(\v2\x17.meshd.v1.RegistryLoginR\x05login\x12\x16\n" +
-	"\x06select\x18\b \x01(\bR\x06select\"C\n" +
+	"\x06select\x18\b \x01(\bR\x06select\x12.\n" +
+	"\breplicas\x18\t \x01(\v2\x12.meshd.v1.ReplicasR\breplicas\x12(\n" +
+	"\x06origin\x18\n" +
+	" \x01(\v2\x10.meshd.v1.OriginR\x06origin\"X\n" +
+	"\x06Origin\x12\x16\n" +
+	"\x03env\x18\x01 \x01(\tB\x04\x90\xb2\x19\x01R\x03env\x12\x1e\n" +
+	"\n" +
+	"checkpoint\x18\x02 \x01(\tR\n" +
+	"checkpoint\x12\x16\n" +
+	"\x06ticket\x18\x03 \x01(\tR\x06ticket\"C\n" +
 	"\rRegistryLogin\x12\x1a\n" +
 	"\busername\x18\x01 \x01(\tR\busername\x12\x16\n" +
 	"\x06secret\x18\x02 \x01(\tR\x06secret\"\x86\x01\n" +
@@ -886,10 +1093,11 @@ const file_envs_proto_rawDesc = "" +
 	"\adeleted\x18\x01 \x01(\bR\adeleted\"J\n" +
 	"\aEnvList\x12)\n" +
 	"\x05items\x18\x01 \x03(\v2\x13.meshd.v1.EnvStatusR\x05items\x12\x14\n" +
-	"\x05stale\x18\x02 \x01(\bR\x05stale\"f\n" +
+	"\x05stale\x18\x02 \x01(\bR\x05stale\"\x96\x01\n" +
 	"\vEditRequest\x12\x17\n" +
 	"\x04name\x18\x01 \x01(\tH\x00R\x04name\x88\x01\x01\x12%\n" +
-	"\vdescription\x18\x02 \x01(\tH\x01R\vdescription\x88\x01\x01B\a\n" +
+	"\vdescription\x18\x02 \x01(\tH\x01R\vdescription\x88\x01\x01\x12.\n" +
+	"\breplicas\x18\x03 \x01(\v2\x12.meshd.v1.ReplicasR\breplicasB\a\n" +
 	"\x05_nameB\x0e\n" +
 	"\f_description\"%\n" +
 	"\rDeleteRequest\x12\x14\n" +
@@ -912,7 +1120,9 @@ const file_envs_proto_rawDesc = "" +
 	"\x03pid\x18\x01 \x01(\x05R\x03pid\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12!\n" +
 	"\fmemory_bytes\x18\x03 \x01(\x03R\vmemoryBytes\x124\n" +
-	"\bcpu_time\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\acpuTime*\xcb\x01\n" +
+	"\bcpu_time\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\acpuTime\"\x1b\n" +
+	"\aConsent\x12\x10\n" +
+	"\x03yes\x18\x01 \x01(\bR\x03yes*\xcb\x01\n" +
 	"\bEnvState\x12\x19\n" +
 	"\x15ENV_STATE_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12ENV_STATE_STARTING\x10\x01\x12\x15\n" +
@@ -921,7 +1131,7 @@ const file_envs_proto_rawDesc = "" +
 	"\x11ENV_STATE_STOPPED\x10\x04\x12\x14\n" +
 	"\x10ENV_STATE_FAILED\x10\x05\x12\x15\n" +
 	"\x11ENV_STATE_DELETED\x10\x06\x12\x19\n" +
-	"\x15ENV_STATE_UNREACHABLE\x10\a2\x94\x04\n" +
+	"\x15ENV_STATE_UNREACHABLE\x10\a2\xd3\x04\n" +
 	"\x04Envs\x12F\n" +
 	"\x06Create\x12\x17.meshd.v1.CreateRequest\x1a\x15.meshd.v1.CreateEvent\"\n" +
 	"\x8a\xb2\x19\x06\b\x01\x10\x01(\x010\x01\x12:\n" +
@@ -932,6 +1142,8 @@ const file_envs_proto_rawDesc = "" +
 	"\x04Edit\x12\x15.meshd.v1.EditRequest\x1a\x13.meshd.v1.EnvStatus\"\n" +
 	"\x8a\xb2\x19\x06\b\x01\x10\x01(\x01\x12B\n" +
 	"\x06Delete\x12\x17.meshd.v1.DeleteRequest\x1a\x13.meshd.v1.EnvStatus\"\n" +
+	"\x8a\xb2\x19\x06\b\x01\x10\x01(\x01\x12=\n" +
+	"\aRecover\x12\x11.meshd.v1.Consent\x1a\x13.meshd.v1.EnvStatus\"\n" +
 	"\x8a\xb2\x19\x06\b\x01\x10\x01(\x01\x12C\n" +
 	"\bUndelete\x12\x16.google.protobuf.Empty\x1a\x13.meshd.v1.EnvStatus\"\n" +
 	"\x8a\xb2\x19\x06\b\x01\x10\x01(\x012\xde\x02\n" +
@@ -965,80 +1177,91 @@ func file_envs_proto_rawDescGZIP() []byte {
 }
 
 var file_envs_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_envs_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
+var file_envs_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
 var file_envs_proto_goTypes = []any{
 	(EnvState)(0),                 // 0: meshd.v1.EnvState
 	(*EnvStatus)(nil),             // 1: meshd.v1.EnvStatus
 	(*CreateRequest)(nil),         // 2: meshd.v1.CreateRequest
-	(*RegistryLogin)(nil),         // 3: meshd.v1.RegistryLogin
-	(*CreateEvent)(nil),           // 4: meshd.v1.CreateEvent
-	(*ListRequest)(nil),           // 5: meshd.v1.ListRequest
-	(*EnvList)(nil),               // 6: meshd.v1.EnvList
-	(*EditRequest)(nil),           // 7: meshd.v1.EditRequest
-	(*DeleteRequest)(nil),         // 8: meshd.v1.DeleteRequest
-	(*ColdResetRequest)(nil),      // 9: meshd.v1.ColdResetRequest
-	(*LeaseRequest)(nil),          // 10: meshd.v1.LeaseRequest
-	(*EnvStats)(nil),              // 11: meshd.v1.EnvStats
-	(*EnvStats_Process)(nil),      // 12: meshd.v1.EnvStats.Process
-	(*Env)(nil),                   // 13: meshd.v1.Env
-	(*timestamppb.Timestamp)(nil), // 14: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),   // 15: google.protobuf.Duration
-	(*Limits)(nil),                // 16: meshd.v1.Limits
-	(*emptypb.Empty)(nil),         // 17: google.protobuf.Empty
+	(*Origin)(nil),                // 3: meshd.v1.Origin
+	(*RegistryLogin)(nil),         // 4: meshd.v1.RegistryLogin
+	(*CreateEvent)(nil),           // 5: meshd.v1.CreateEvent
+	(*ListRequest)(nil),           // 6: meshd.v1.ListRequest
+	(*EnvList)(nil),               // 7: meshd.v1.EnvList
+	(*EditRequest)(nil),           // 8: meshd.v1.EditRequest
+	(*DeleteRequest)(nil),         // 9: meshd.v1.DeleteRequest
+	(*ColdResetRequest)(nil),      // 10: meshd.v1.ColdResetRequest
+	(*LeaseRequest)(nil),          // 11: meshd.v1.LeaseRequest
+	(*EnvStats)(nil),              // 12: meshd.v1.EnvStats
+	(*Consent)(nil),               // 13: meshd.v1.Consent
+	(*EnvStatus_Copy)(nil),        // 14: meshd.v1.EnvStatus.Copy
+	(*EnvStats_Process)(nil),      // 15: meshd.v1.EnvStats.Process
+	(*Env)(nil),                   // 16: meshd.v1.Env
+	(*timestamppb.Timestamp)(nil), // 17: google.protobuf.Timestamp
+	(*Replicas)(nil),              // 18: meshd.v1.Replicas
+	(*durationpb.Duration)(nil),   // 19: google.protobuf.Duration
+	(*Limits)(nil),                // 20: meshd.v1.Limits
+	(*emptypb.Empty)(nil),         // 21: google.protobuf.Empty
 }
 var file_envs_proto_depIdxs = []int32{
-	13, // 0: meshd.v1.EnvStatus.env:type_name -> meshd.v1.Env
+	16, // 0: meshd.v1.EnvStatus.env:type_name -> meshd.v1.Env
 	0,  // 1: meshd.v1.EnvStatus.state:type_name -> meshd.v1.EnvState
-	14, // 2: meshd.v1.EnvStatus.last_active:type_name -> google.protobuf.Timestamp
-	3,  // 3: meshd.v1.CreateRequest.login:type_name -> meshd.v1.RegistryLogin
-	1,  // 4: meshd.v1.CreateEvent.status:type_name -> meshd.v1.EnvStatus
-	1,  // 5: meshd.v1.EnvList.items:type_name -> meshd.v1.EnvStatus
-	15, // 6: meshd.v1.LeaseRequest.ttl:type_name -> google.protobuf.Duration
-	16, // 7: meshd.v1.EnvStats.limits:type_name -> meshd.v1.Limits
-	15, // 8: meshd.v1.EnvStats.cpu_time:type_name -> google.protobuf.Duration
-	12, // 9: meshd.v1.EnvStats.processes:type_name -> meshd.v1.EnvStats.Process
-	15, // 10: meshd.v1.EnvStats.Process.cpu_time:type_name -> google.protobuf.Duration
-	2,  // 11: meshd.v1.Envs.Create:input_type -> meshd.v1.CreateRequest
-	5,  // 12: meshd.v1.Envs.List:input_type -> meshd.v1.ListRequest
-	17, // 13: meshd.v1.Envs.Resolve:input_type -> google.protobuf.Empty
-	17, // 14: meshd.v1.Envs.Get:input_type -> google.protobuf.Empty
-	17, // 15: meshd.v1.Envs.Select:input_type -> google.protobuf.Empty
-	7,  // 16: meshd.v1.Envs.Edit:input_type -> meshd.v1.EditRequest
-	8,  // 17: meshd.v1.Envs.Delete:input_type -> meshd.v1.DeleteRequest
-	17, // 18: meshd.v1.Envs.Undelete:input_type -> google.protobuf.Empty
-	17, // 19: meshd.v1.Lifecycle.Wake:input_type -> google.protobuf.Empty
-	17, // 20: meshd.v1.Lifecycle.Sleep:input_type -> google.protobuf.Empty
-	17, // 21: meshd.v1.Lifecycle.Stop:input_type -> google.protobuf.Empty
-	9,  // 22: meshd.v1.Lifecycle.ColdReset:input_type -> meshd.v1.ColdResetRequest
-	17, // 23: meshd.v1.Lifecycle.Stats:input_type -> google.protobuf.Empty
-	10, // 24: meshd.v1.Leases.Acquire:input_type -> meshd.v1.LeaseRequest
-	10, // 25: meshd.v1.Leases.Heartbeat:input_type -> meshd.v1.LeaseRequest
-	17, // 26: meshd.v1.Leases.Release:input_type -> google.protobuf.Empty
-	17, // 27: meshd.v1.Leases.EndHold:input_type -> google.protobuf.Empty
-	17, // 28: meshd.v1.Leases.EndSession:input_type -> google.protobuf.Empty
-	4,  // 29: meshd.v1.Envs.Create:output_type -> meshd.v1.CreateEvent
-	6,  // 30: meshd.v1.Envs.List:output_type -> meshd.v1.EnvList
-	1,  // 31: meshd.v1.Envs.Resolve:output_type -> meshd.v1.EnvStatus
-	1,  // 32: meshd.v1.Envs.Get:output_type -> meshd.v1.EnvStatus
-	1,  // 33: meshd.v1.Envs.Select:output_type -> meshd.v1.EnvStatus
-	1,  // 34: meshd.v1.Envs.Edit:output_type -> meshd.v1.EnvStatus
-	1,  // 35: meshd.v1.Envs.Delete:output_type -> meshd.v1.EnvStatus
-	1,  // 36: meshd.v1.Envs.Undelete:output_type -> meshd.v1.EnvStatus
-	1,  // 37: meshd.v1.Lifecycle.Wake:output_type -> meshd.v1.EnvStatus
-	1,  // 38: meshd.v1.Lifecycle.Sleep:output_type -> meshd.v1.EnvStatus
-	1,  // 39: meshd.v1.Lifecycle.Stop:output_type -> meshd.v1.EnvStatus
-	1,  // 40: meshd.v1.Lifecycle.ColdReset:output_type -> meshd.v1.EnvStatus
-	11, // 41: meshd.v1.Lifecycle.Stats:output_type -> meshd.v1.EnvStats
-	1,  // 42: meshd.v1.Leases.Acquire:output_type -> meshd.v1.EnvStatus
-	1,  // 43: meshd.v1.Leases.Heartbeat:output_type -> meshd.v1.EnvStatus
-	1,  // 44: meshd.v1.Leases.Release:output_type -> meshd.v1.EnvStatus
-	17, // 45: meshd.v1.Leases.EndHold:output_type -> google.protobuf.Empty
-	17, // 46: meshd.v1.Leases.EndSession:output_type -> google.protobuf.Empty
-	29, // [29:47] is the sub-list for method output_type
-	11, // [11:29] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	17, // 2: meshd.v1.EnvStatus.last_active:type_name -> google.protobuf.Timestamp
+	14, // 3: meshd.v1.EnvStatus.copies:type_name -> meshd.v1.EnvStatus.Copy
+	4,  // 4: meshd.v1.CreateRequest.login:type_name -> meshd.v1.RegistryLogin
+	18, // 5: meshd.v1.CreateRequest.replicas:type_name -> meshd.v1.Replicas
+	3,  // 6: meshd.v1.CreateRequest.origin:type_name -> meshd.v1.Origin
+	1,  // 7: meshd.v1.CreateEvent.status:type_name -> meshd.v1.EnvStatus
+	1,  // 8: meshd.v1.EnvList.items:type_name -> meshd.v1.EnvStatus
+	18, // 9: meshd.v1.EditRequest.replicas:type_name -> meshd.v1.Replicas
+	19, // 10: meshd.v1.LeaseRequest.ttl:type_name -> google.protobuf.Duration
+	20, // 11: meshd.v1.EnvStats.limits:type_name -> meshd.v1.Limits
+	19, // 12: meshd.v1.EnvStats.cpu_time:type_name -> google.protobuf.Duration
+	15, // 13: meshd.v1.EnvStats.processes:type_name -> meshd.v1.EnvStats.Process
+	17, // 14: meshd.v1.EnvStatus.Copy.taken_at:type_name -> google.protobuf.Timestamp
+	19, // 15: meshd.v1.EnvStats.Process.cpu_time:type_name -> google.protobuf.Duration
+	2,  // 16: meshd.v1.Envs.Create:input_type -> meshd.v1.CreateRequest
+	6,  // 17: meshd.v1.Envs.List:input_type -> meshd.v1.ListRequest
+	21, // 18: meshd.v1.Envs.Resolve:input_type -> google.protobuf.Empty
+	21, // 19: meshd.v1.Envs.Get:input_type -> google.protobuf.Empty
+	21, // 20: meshd.v1.Envs.Select:input_type -> google.protobuf.Empty
+	8,  // 21: meshd.v1.Envs.Edit:input_type -> meshd.v1.EditRequest
+	9,  // 22: meshd.v1.Envs.Delete:input_type -> meshd.v1.DeleteRequest
+	13, // 23: meshd.v1.Envs.Recover:input_type -> meshd.v1.Consent
+	21, // 24: meshd.v1.Envs.Undelete:input_type -> google.protobuf.Empty
+	21, // 25: meshd.v1.Lifecycle.Wake:input_type -> google.protobuf.Empty
+	21, // 26: meshd.v1.Lifecycle.Sleep:input_type -> google.protobuf.Empty
+	21, // 27: meshd.v1.Lifecycle.Stop:input_type -> google.protobuf.Empty
+	10, // 28: meshd.v1.Lifecycle.ColdReset:input_type -> meshd.v1.ColdResetRequest
+	21, // 29: meshd.v1.Lifecycle.Stats:input_type -> google.protobuf.Empty
+	11, // 30: meshd.v1.Leases.Acquire:input_type -> meshd.v1.LeaseRequest
+	11, // 31: meshd.v1.Leases.Heartbeat:input_type -> meshd.v1.LeaseRequest
+	21, // 32: meshd.v1.Leases.Release:input_type -> google.protobuf.Empty
+	21, // 33: meshd.v1.Leases.EndHold:input_type -> google.protobuf.Empty
+	21, // 34: meshd.v1.Leases.EndSession:input_type -> google.protobuf.Empty
+	5,  // 35: meshd.v1.Envs.Create:output_type -> meshd.v1.CreateEvent
+	7,  // 36: meshd.v1.Envs.List:output_type -> meshd.v1.EnvList
+	1,  // 37: meshd.v1.Envs.Resolve:output_type -> meshd.v1.EnvStatus
+	1,  // 38: meshd.v1.Envs.Get:output_type -> meshd.v1.EnvStatus
+	1,  // 39: meshd.v1.Envs.Select:output_type -> meshd.v1.EnvStatus
+	1,  // 40: meshd.v1.Envs.Edit:output_type -> meshd.v1.EnvStatus
+	1,  // 41: meshd.v1.Envs.Delete:output_type -> meshd.v1.EnvStatus
+	1,  // 42: meshd.v1.Envs.Recover:output_type -> meshd.v1.EnvStatus
+	1,  // 43: meshd.v1.Envs.Undelete:output_type -> meshd.v1.EnvStatus
+	1,  // 44: meshd.v1.Lifecycle.Wake:output_type -> meshd.v1.EnvStatus
+	1,  // 45: meshd.v1.Lifecycle.Sleep:output_type -> meshd.v1.EnvStatus
+	1,  // 46: meshd.v1.Lifecycle.Stop:output_type -> meshd.v1.EnvStatus
+	1,  // 47: meshd.v1.Lifecycle.ColdReset:output_type -> meshd.v1.EnvStatus
+	12, // 48: meshd.v1.Lifecycle.Stats:output_type -> meshd.v1.EnvStats
+	1,  // 49: meshd.v1.Leases.Acquire:output_type -> meshd.v1.EnvStatus
+	1,  // 50: meshd.v1.Leases.Heartbeat:output_type -> meshd.v1.EnvStatus
+	1,  // 51: meshd.v1.Leases.Release:output_type -> meshd.v1.EnvStatus
+	21, // 52: meshd.v1.Leases.EndHold:output_type -> google.protobuf.Empty
+	21, // 53: meshd.v1.Leases.EndSession:output_type -> google.protobuf.Empty
+	35, // [35:54] is the sub-list for method output_type
+	16, // [16:35] is the sub-list for method input_type
+	16, // [16:16] is the sub-list for extension type_name
+	16, // [16:16] is the sub-list for extension extendee
+	0,  // [0:16] is the sub-list for field type_name
 }
 
 func init() { file_envs_proto_init() }
@@ -1048,14 +1271,14 @@ func file_envs_proto_init() {
 	}
 	file_directory_proto_init()
 	file_rule_proto_init()
-	file_envs_proto_msgTypes[6].OneofWrappers = []any{}
+	file_envs_proto_msgTypes[7].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_envs_proto_rawDesc), len(file_envs_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   12,
+			NumMessages:   15,
 			NumExtensions: 0,
 			NumServices:   3,
 		},

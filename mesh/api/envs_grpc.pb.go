@@ -27,6 +27,7 @@ const (
 	Envs_Select_FullMethodName   = "/meshd.v1.Envs/Select"
 	Envs_Edit_FullMethodName     = "/meshd.v1.Envs/Edit"
 	Envs_Delete_FullMethodName   = "/meshd.v1.Envs/Delete"
+	Envs_Recover_FullMethodName  = "/meshd.v1.Envs/Recover"
 	Envs_Undelete_FullMethodName = "/meshd.v1.Envs/Undelete"
 )
 
@@ -49,6 +50,8 @@ type EnvsClient interface {
 	Select(ctx context.Context, in *emptypb.Empty, opts ...grpc.CallOption) (*EnvStatus, error)
 	Edit(ctx context.Context, in *EditRequest, opts ...grpc.CallOption) (*EnvStatus, error)
 	Delete(ctx context.Context, in *DeleteRequest, opts ...grpc.CallOption) (*EnvStatus, error)
+	// Recover starts the newest replica of a workspace whose host is lost.
+	Recover(ctx context.Context, in *Consent, opts ...grpc.CallOption) (*EnvStatus, error)
 	Undelete(ctx context.Context, in *emptypb.Empty, opts ...grpc.CallOption) (*EnvStatus, error)
 }
 
@@ -139,6 +142,16 @@ func (c *envsClient) Delete(ctx context.Context, in *DeleteRequest, opts ...grpc
 	return out, nil
 }
 
+func (c *envsClient) Recover(ctx context.Context, in *Consent, opts ...grpc.CallOption) (*EnvStatus, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(EnvStatus)
+	err := c.cc.Invoke(ctx, Envs_Recover_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *envsClient) Undelete(ctx context.Context, in *emptypb.Empty, opts ...grpc.CallOption) (*EnvStatus, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(EnvStatus)
@@ -168,6 +181,8 @@ type EnvsServer interface {
 	Select(context.Context, *emptypb.Empty) (*EnvStatus, error)
 	Edit(context.Context, *EditRequest) (*EnvStatus, error)
 	Delete(context.Context, *DeleteRequest) (*EnvStatus, error)
+	// Recover starts the newest replica of a workspace whose host is lost.
+	Recover(context.Context, *Consent) (*EnvStatus, error)
 	Undelete(context.Context, *emptypb.Empty) (*EnvStatus, error)
 	mustEmbedUnimplementedEnvsServer()
 }
@@ -199,6 +214,9 @@ func (UnimplementedEnvsServer) Edit(context.Context, *EditRequest) (*EnvStatus, 
 }
 func (UnimplementedEnvsServer) Delete(context.Context, *DeleteRequest) (*EnvStatus, error) {
 	return nil, status.Error(codes.Unimplemented, "method Delete not implemented")
+}
+func (UnimplementedEnvsServer) Recover(context.Context, *Consent) (*EnvStatus, error) {
+	return nil, status.Error(codes.Unimplemented, "method Recover not implemented")
 }
 func (UnimplementedEnvsServer) Undelete(context.Context, *emptypb.Empty) (*EnvStatus, error) {
 	return nil, status.Error(codes.Unimplemented, "method Undelete not implemented")
@@ -343,6 +361,24 @@ func _Envs_Delete_Handler(srv interface{}, ctx context.Context, dec func(interfa
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Envs_Recover_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(Consent)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(EnvsServer).Recover(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Envs_Recover_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(EnvsServer).Recover(ctx, req.(*Consent))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _Envs_Undelete_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(emptypb.Empty)
 	if err := dec(in); err != nil {
@@ -391,6 +427,10 @@ var Envs_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Delete",
 			Handler:    _Envs_Delete_Handler,
+		},
+		{
+			MethodName: "Recover",
+			Handler:    _Envs_Recover_Handler,
 		},
 		{
 			MethodName: "Undelete",

@@ -22,6 +22,65 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+type TreeEntry_Kind int32
+
+const (
+	TreeEntry_KIND_FILE      TreeEntry_Kind = 0
+	TreeEntry_KIND_DIRECTORY TreeEntry_Kind = 1
+	TreeEntry_KIND_SYMLINK   TreeEntry_Kind = 2
+	TreeEntry_KIND_HARD_LINK TreeEntry_Kind = 3
+	TreeEntry_KIND_FIFO      TreeEntry_Kind = 4
+	// The image's file at this path has been deleted.
+	TreeEntry_KIND_WHITEOUT TreeEntry_Kind = 5
+)
+
+// Enum value maps for TreeEntry_Kind.
+var (
+	TreeEntry_Kind_name = map[int32]string{
+		0: "KIND_FILE",
+		1: "KIND_DIRECTORY",
+		2: "KIND_SYMLINK",
+		3: "KIND_HARD_LINK",
+		4: "KIND_FIFO",
+		5: "KIND_WHITEOUT",
+	}
+	TreeEntry_Kind_value = map[string]int32{
+		"KIND_FILE":      0,
+		"KIND_DIRECTORY": 1,
+		"KIND_SYMLINK":   2,
+		"KIND_HARD_LINK": 3,
+		"KIND_FIFO":      4,
+		"KIND_WHITEOUT":  5,
+	}
+)
+
+func (x TreeEntry_Kind) Enum() *TreeEntry_Kind {
+	p := new(TreeEntry_Kind)
+	*p = x
+	return p
+}
+
+func (x TreeEntry_Kind) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (TreeEntry_Kind) Descriptor() protoreflect.EnumDescriptor {
+	return file_hosted_proto_enumTypes[0].Descriptor()
+}
+
+func (TreeEntry_Kind) Type() protoreflect.EnumType {
+	return &file_hosted_proto_enumTypes[0]
+}
+
+func (x TreeEntry_Kind) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use TreeEntry_Kind.Descriptor instead.
+func (TreeEntry_Kind) EnumDescriptor() ([]byte, []int) {
+	return file_hosted_proto_rawDescGZIP(), []int{1, 0}
+}
+
 // HostedEnv is what a host stores about each of its workspaces.
 type HostedEnv struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -33,7 +92,17 @@ type HostedEnv struct {
 	ImageDigest string                 `protobuf:"bytes,4,opt,name=image_digest,json=imageDigest,proto3" json:"image_digest,omitempty"`
 	LastActive  *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=last_active,json=lastActive,proto3" json:"last_active,omitempty"`
 	// The mesh in which the owner's name has its meaning.
-	MeshId        string `protobuf:"bytes,6,opt,name=mesh_id,json=meshId,proto3" json:"mesh_id,omitempty"`
+	MeshId string `protobuf:"bytes,6,opt,name=mesh_id,json=meshId,proto3" json:"mesh_id,omitempty"`
+	// Oldest first.
+	Checkpoints []*Checkpoint `protobuf:"bytes,7,rep,name=checkpoints,proto3" json:"checkpoints,omitempty"`
+	// The latest manifest of the disk, which spares the next scan from reading unchanged files.
+	Scanned []byte `protobuf:"bytes,8,opt,name=scanned,proto3" json:"scanned,omitempty"`
+	// Another host runs the workspace, and this one only keeps checkpoints of it.
+	Copy bool `protobuf:"varint,9,opt,name=copy,proto3" json:"copy,omitempty"`
+	// For a copy: the move for which its disk is complete.
+	Arriving string `protobuf:"bytes,10,opt,name=arriving,proto3" json:"arriving,omitempty"`
+	// The move that may have taken the workspace away. It is not served until the directory says.
+	Leaving       string `protobuf:"bytes,11,opt,name=leaving,proto3" json:"leaving,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -110,11 +179,289 @@ func (x *HostedEnv) GetMeshId() string {
 	return ""
 }
 
+func (x *HostedEnv) GetCheckpoints() []*Checkpoint {
+	if x != nil {
+		return x.Checkpoints
+	}
+	return nil
+}
+
+func (x *HostedEnv) GetScanned() []byte {
+	if x != nil {
+		return x.Scanned
+	}
+	return nil
+}
+
+func (x *HostedEnv) GetCopy() bool {
+	if x != nil {
+		return x.Copy
+	}
+	return false
+}
+
+func (x *HostedEnv) GetArriving() string {
+	if x != nil {
+		return x.Arriving
+	}
+	return ""
+}
+
+func (x *HostedEnv) GetLeaving() string {
+	if x != nil {
+		return x.Leaving
+	}
+	return ""
+}
+
+// TreeEntry is one file of a disk. A manifest is these, each behind its length,
+// parents first. Ids are the container's.
+type TreeEntry struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Relative to the root, whose own is empty.
+	Path         []byte         `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
+	Kind         TreeEntry_Kind `protobuf:"varint,2,opt,name=kind,proto3,enum=meshd.v1.TreeEntry_Kind" json:"kind,omitempty"`
+	Mode         uint32         `protobuf:"varint,3,opt,name=mode,proto3" json:"mode,omitempty"`
+	Uid          uint32         `protobuf:"varint,4,opt,name=uid,proto3" json:"uid,omitempty"`
+	Gid          uint32         `protobuf:"varint,5,opt,name=gid,proto3" json:"gid,omitempty"`
+	MtimeSeconds int64          `protobuf:"varint,6,opt,name=mtime_seconds,json=mtimeSeconds,proto3" json:"mtime_seconds,omitempty"`
+	MtimeNanos   uint32         `protobuf:"varint,7,opt,name=mtime_nanos,json=mtimeNanos,proto3" json:"mtime_nanos,omitempty"`
+	// Of a symlink; or for a hard link, the path of an earlier entry.
+	Target []byte `protobuf:"bytes,8,opt,name=target,proto3" json:"target,omitempty"`
+	// The directory hides the image's.
+	Opaque     bool                   `protobuf:"varint,9,opt,name=opaque,proto3" json:"opaque,omitempty"`
+	Attributes []*TreeEntry_Attribute `protobuf:"bytes,10,rep,name=attributes,proto3" json:"attributes,omitempty"`
+	Extents    []*TreeEntry_Extent    `protobuf:"bytes,11,rep,name=extents,proto3" json:"extents,omitempty"`
+	// Equal stamps mean that the file has not changed. Zero means nothing.
+	Stamp         uint64 `protobuf:"fixed64,12,opt,name=stamp,proto3" json:"stamp,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TreeEntry) Reset() {
+	*x = TreeEntry{}
+	mi := &file_hosted_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TreeEntry) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TreeEntry) ProtoMessage() {}
+
+func (x *TreeEntry) ProtoReflect() protoreflect.Message {
+	mi := &file_hosted_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TreeEntry.ProtoReflect.Descriptor instead.
+func (*TreeEntry) Descriptor() ([]byte, []int) {
+	return file_hosted_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *TreeEntry) GetPath() []byte {
+	if x != nil {
+		return x.Path
+	}
+	return nil
+}
+
+func (x *TreeEntry) GetKind() TreeEntry_Kind {
+	if x != nil {
+		return x.Kind
+	}
+	return TreeEntry_KIND_FILE
+}
+
+func (x *TreeEntry) GetMode() uint32 {
+	if x != nil {
+		return x.Mode
+	}
+	return 0
+}
+
+func (x *TreeEntry) GetUid() uint32 {
+	if x != nil {
+		return x.Uid
+	}
+	return 0
+}
+
+func (x *TreeEntry) GetGid() uint32 {
+	if x != nil {
+		return x.Gid
+	}
+	return 0
+}
+
+func (x *TreeEntry) GetMtimeSeconds() int64 {
+	if x != nil {
+		return x.MtimeSeconds
+	}
+	return 0
+}
+
+func (x *TreeEntry) GetMtimeNanos() uint32 {
+	if x != nil {
+		return x.MtimeNanos
+	}
+	return 0
+}
+
+func (x *TreeEntry) GetTarget() []byte {
+	if x != nil {
+		return x.Target
+	}
+	return nil
+}
+
+func (x *TreeEntry) GetOpaque() bool {
+	if x != nil {
+		return x.Opaque
+	}
+	return false
+}
+
+func (x *TreeEntry) GetAttributes() []*TreeEntry_Attribute {
+	if x != nil {
+		return x.Attributes
+	}
+	return nil
+}
+
+func (x *TreeEntry) GetExtents() []*TreeEntry_Extent {
+	if x != nil {
+		return x.Extents
+	}
+	return nil
+}
+
+func (x *TreeEntry) GetStamp() uint64 {
+	if x != nil {
+		return x.Stamp
+	}
+	return 0
+}
+
+type TreeEntry_Attribute struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          []byte                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Value         []byte                 `protobuf:"bytes,2,opt,name=value,proto3" json:"value,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TreeEntry_Attribute) Reset() {
+	*x = TreeEntry_Attribute{}
+	mi := &file_hosted_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TreeEntry_Attribute) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TreeEntry_Attribute) ProtoMessage() {}
+
+func (x *TreeEntry_Attribute) ProtoReflect() protoreflect.Message {
+	mi := &file_hosted_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TreeEntry_Attribute.ProtoReflect.Descriptor instead.
+func (*TreeEntry_Attribute) Descriptor() ([]byte, []int) {
+	return file_hosted_proto_rawDescGZIP(), []int{1, 0}
+}
+
+func (x *TreeEntry_Attribute) GetName() []byte {
+	if x != nil {
+		return x.Name
+	}
+	return nil
+}
+
+func (x *TreeEntry_Attribute) GetValue() []byte {
+	if x != nil {
+		return x.Value
+	}
+	return nil
+}
+
+type TreeEntry_Extent struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The SHA-256 of a chunk, or empty for a hole.
+	Hash          []byte `protobuf:"bytes,1,opt,name=hash,proto3" json:"hash,omitempty"`
+	Size          int64  `protobuf:"varint,2,opt,name=size,proto3" json:"size,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TreeEntry_Extent) Reset() {
+	*x = TreeEntry_Extent{}
+	mi := &file_hosted_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TreeEntry_Extent) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TreeEntry_Extent) ProtoMessage() {}
+
+func (x *TreeEntry_Extent) ProtoReflect() protoreflect.Message {
+	mi := &file_hosted_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TreeEntry_Extent.ProtoReflect.Descriptor instead.
+func (*TreeEntry_Extent) Descriptor() ([]byte, []int) {
+	return file_hosted_proto_rawDescGZIP(), []int{1, 1}
+}
+
+func (x *TreeEntry_Extent) GetHash() []byte {
+	if x != nil {
+		return x.Hash
+	}
+	return nil
+}
+
+func (x *TreeEntry_Extent) GetSize() int64 {
+	if x != nil {
+		return x.Size
+	}
+	return 0
+}
+
 var File_hosted_proto protoreflect.FileDescriptor
 
 const file_hosted_proto_rawDesc = "" +
 	"\n" +
-	"\fhosted.proto\x12\bmeshd.v1\x1a\x0fdirectory.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe3\x01\n" +
+	"\fhosted.proto\x12\bmeshd.v1\x1a\x0fdirectory.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\rhistory.proto\"\xff\x02\n" +
 	"\tHostedEnv\x12\x1f\n" +
 	"\x03env\x18\x01 \x01(\v2\r.meshd.v1.EnvR\x03env\x12(\n" +
 	"\x06limits\x18\x02 \x01(\v2\x10.meshd.v1.LimitsR\x06limits\x12\x12\n" +
@@ -122,7 +469,43 @@ const file_hosted_proto_rawDesc = "" +
 	"\fimage_digest\x18\x04 \x01(\tR\vimageDigest\x12;\n" +
 	"\vlast_active\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"lastActive\x12\x17\n" +
-	"\amesh_id\x18\x06 \x01(\tR\x06meshIdB)Z'github.com/meshd-project/meshd/mesh/apib\x06proto3"
+	"\amesh_id\x18\x06 \x01(\tR\x06meshId\x126\n" +
+	"\vcheckpoints\x18\a \x03(\v2\x14.meshd.v1.CheckpointR\vcheckpoints\x12\x18\n" +
+	"\ascanned\x18\b \x01(\fR\ascanned\x12\x12\n" +
+	"\x04copy\x18\t \x01(\bR\x04copy\x12\x1a\n" +
+	"\barriving\x18\n" +
+	" \x01(\tR\barriving\x12\x18\n" +
+	"\aleaving\x18\v \x01(\tR\aleaving\"\xe2\x04\n" +
+	"\tTreeEntry\x12\x12\n" +
+	"\x04path\x18\x01 \x01(\fR\x04path\x12,\n" +
+	"\x04kind\x18\x02 \x01(\x0e2\x18.meshd.v1.TreeEntry.KindR\x04kind\x12\x12\n" +
+	"\x04mode\x18\x03 \x01(\rR\x04mode\x12\x10\n" +
+	"\x03uid\x18\x04 \x01(\rR\x03uid\x12\x10\n" +
+	"\x03gid\x18\x05 \x01(\rR\x03gid\x12#\n" +
+	"\rmtime_seconds\x18\x06 \x01(\x03R\fmtimeSeconds\x12\x1f\n" +
+	"\vmtime_nanos\x18\a \x01(\rR\n" +
+	"mtimeNanos\x12\x16\n" +
+	"\x06target\x18\b \x01(\fR\x06target\x12\x16\n" +
+	"\x06opaque\x18\t \x01(\bR\x06opaque\x12=\n" +
+	"\n" +
+	"attributes\x18\n" +
+	" \x03(\v2\x1d.meshd.v1.TreeEntry.AttributeR\n" +
+	"attributes\x124\n" +
+	"\aextents\x18\v \x03(\v2\x1a.meshd.v1.TreeEntry.ExtentR\aextents\x12\x14\n" +
+	"\x05stamp\x18\f \x01(\x06R\x05stamp\x1a5\n" +
+	"\tAttribute\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\fR\x04name\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\fR\x05value\x1a0\n" +
+	"\x06Extent\x12\x12\n" +
+	"\x04hash\x18\x01 \x01(\fR\x04hash\x12\x12\n" +
+	"\x04size\x18\x02 \x01(\x03R\x04size\"q\n" +
+	"\x04Kind\x12\r\n" +
+	"\tKIND_FILE\x10\x00\x12\x12\n" +
+	"\x0eKIND_DIRECTORY\x10\x01\x12\x10\n" +
+	"\fKIND_SYMLINK\x10\x02\x12\x12\n" +
+	"\x0eKIND_HARD_LINK\x10\x03\x12\r\n" +
+	"\tKIND_FIFO\x10\x04\x12\x11\n" +
+	"\rKIND_WHITEOUT\x10\x05B)Z'github.com/meshd-project/meshd/mesh/apib\x06proto3"
 
 var (
 	file_hosted_proto_rawDescOnce sync.Once
@@ -136,22 +519,32 @@ func file_hosted_proto_rawDescGZIP() []byte {
 	return file_hosted_proto_rawDescData
 }
 
-var file_hosted_proto_msgTypes = make([]protoimpl.MessageInfo, 1)
+var file_hosted_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
+var file_hosted_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
 var file_hosted_proto_goTypes = []any{
-	(*HostedEnv)(nil),             // 0: meshd.v1.HostedEnv
-	(*Env)(nil),                   // 1: meshd.v1.Env
-	(*Limits)(nil),                // 2: meshd.v1.Limits
-	(*timestamppb.Timestamp)(nil), // 3: google.protobuf.Timestamp
+	(TreeEntry_Kind)(0),           // 0: meshd.v1.TreeEntry.Kind
+	(*HostedEnv)(nil),             // 1: meshd.v1.HostedEnv
+	(*TreeEntry)(nil),             // 2: meshd.v1.TreeEntry
+	(*TreeEntry_Attribute)(nil),   // 3: meshd.v1.TreeEntry.Attribute
+	(*TreeEntry_Extent)(nil),      // 4: meshd.v1.TreeEntry.Extent
+	(*Env)(nil),                   // 5: meshd.v1.Env
+	(*Limits)(nil),                // 6: meshd.v1.Limits
+	(*timestamppb.Timestamp)(nil), // 7: google.protobuf.Timestamp
+	(*Checkpoint)(nil),            // 8: meshd.v1.Checkpoint
 }
 var file_hosted_proto_depIdxs = []int32{
-	1, // 0: meshd.v1.HostedEnv.env:type_name -> meshd.v1.Env
-	2, // 1: meshd.v1.HostedEnv.limits:type_name -> meshd.v1.Limits
-	3, // 2: meshd.v1.HostedEnv.last_active:type_name -> google.protobuf.Timestamp
-	3, // [3:3] is the sub-list for method output_type
-	3, // [3:3] is the sub-list for method input_type
-	3, // [3:3] is the sub-list for extension type_name
-	3, // [3:3] is the sub-list for extension extendee
-	0, // [0:3] is the sub-list for field type_name
+	5, // 0: meshd.v1.HostedEnv.env:type_name -> meshd.v1.Env
+	6, // 1: meshd.v1.HostedEnv.limits:type_name -> meshd.v1.Limits
+	7, // 2: meshd.v1.HostedEnv.last_active:type_name -> google.protobuf.Timestamp
+	8, // 3: meshd.v1.HostedEnv.checkpoints:type_name -> meshd.v1.Checkpoint
+	0, // 4: meshd.v1.TreeEntry.kind:type_name -> meshd.v1.TreeEntry.Kind
+	3, // 5: meshd.v1.TreeEntry.attributes:type_name -> meshd.v1.TreeEntry.Attribute
+	4, // 6: meshd.v1.TreeEntry.extents:type_name -> meshd.v1.TreeEntry.Extent
+	7, // [7:7] is the sub-list for method output_type
+	7, // [7:7] is the sub-list for method input_type
+	7, // [7:7] is the sub-list for extension type_name
+	7, // [7:7] is the sub-list for extension extendee
+	0, // [0:7] is the sub-list for field type_name
 }
 
 func init() { file_hosted_proto_init() }
@@ -160,18 +553,20 @@ func file_hosted_proto_init() {
 		return
 	}
 	file_directory_proto_init()
+	file_history_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_hosted_proto_rawDesc), len(file_hosted_proto_rawDesc)),
-			NumEnums:      0,
-			NumMessages:   1,
+			NumEnums:      1,
+			NumMessages:   4,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
 		GoTypes:           file_hosted_proto_goTypes,
 		DependencyIndexes: file_hosted_proto_depIdxs,
+		EnumInfos:         file_hosted_proto_enumTypes,
 		MessageInfos:      file_hosted_proto_msgTypes,
 	}.Build()
 	File_hosted_proto = out.File

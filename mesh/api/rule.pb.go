@@ -149,6 +149,10 @@ const (
 	Access_ACCESS_USER Access = 4
 	// Nobody, through a node: a host calls it on its own guests.
 	Access_ACCESS_INTERNAL Access = 5
+	// Any host.
+	Access_ACCESS_HOST Access = 6
+	// As ACCESS_USER, and the workspace's former hosts, whose preview URLs go on working.
+	Access_ACCESS_VIEWER Access = 7
 )
 
 // Enum value maps for Access.
@@ -160,6 +164,8 @@ var (
 		3: "ACCESS_OPERATOR",
 		4: "ACCESS_USER",
 		5: "ACCESS_INTERNAL",
+		6: "ACCESS_HOST",
+		7: "ACCESS_VIEWER",
 	}
 	Access_value = map[string]int32{
 		"ACCESS_UNSPECIFIED": 0,
@@ -168,6 +174,8 @@ var (
 		"ACCESS_OPERATOR":    3,
 		"ACCESS_USER":        4,
 		"ACCESS_INTERNAL":    5,
+		"ACCESS_HOST":        6,
+		"ACCESS_VIEWER":      7,
 	}
 )
 
@@ -403,14 +411,16 @@ const file_rule_proto_rawDesc = "" +
 	"ROUTE_NODE\x10\x02\x12\x0e\n" +
 	"\n" +
 	"ROUTE_HOST\x10\x03\x12\x0f\n" +
-	"\vROUTE_GUEST\x10\x04*\x80\x01\n" +
+	"\vROUTE_GUEST\x10\x04*\xa4\x01\n" +
 	"\x06Access\x12\x16\n" +
 	"\x12ACCESS_UNSPECIFIED\x10\x00\x12\x10\n" +
 	"\fACCESS_LOCAL\x10\x01\x12\x11\n" +
 	"\rACCESS_MEMBER\x10\x02\x12\x13\n" +
 	"\x0fACCESS_OPERATOR\x10\x03\x12\x0f\n" +
 	"\vACCESS_USER\x10\x04\x12\x13\n" +
-	"\x0fACCESS_INTERNAL\x10\x05:D\n" +
+	"\x0fACCESS_INTERNAL\x10\x05\x12\x0f\n" +
+	"\vACCESS_HOST\x10\x06\x12\x11\n" +
+	"\rACCESS_VIEWER\x10\a:D\n" +
 	"\x04rule\x12\x1e.google.protobuf.MethodOptions\x18\xa1\x96\x03 \x01(\v2\x0e.meshd.v1.RuleR\x04rule:L\n" +
 	"\asubject\x12\x1d.google.protobuf.FieldOptions\x18\xa2\x96\x03 \x01(\x0e2\x11.meshd.v1.SubjectR\asubjectB)Z'github.com/meshd-project/meshd/mesh/apib\x06proto3"
 

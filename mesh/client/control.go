@@ -54,6 +54,10 @@ func (w *Workspace) HangUp(ctx context.Context, task string) error {
 }
 
 // Dial connects to HOST:PORT or a Unix socket from inside the workspace. The host "localhost" is either loopback address.
-func (w *Workspace) Dial(ctx context.Context, address string) (*tunnel.Conn, error) {
-	return tunnel.Dial(ctx, api.NewPortsClient(bound{w}).Forward, address)
+func (w *Workspace) Dial(ctx context.Context, address string) (conn *tunnel.Conn, err error) {
+	err = pursue(ctx, func() (err error) {
+		conn, err = tunnel.Dial(ctx, api.NewPortsClient(bound{w}).Forward, address)
+		return err
+	})
+	return conn, err
 }

@@ -25,6 +25,7 @@ type Workspace struct {
 	Previews  api.PreviewsClient
 	Policies  api.PoliciesClient
 	Gateway   api.GatewayClient
+	History   api.HistoryClient
 	client    *Client
 
 	mu sync.Mutex
@@ -38,7 +39,7 @@ func (c *Client) Workspace(ref string) *Workspace {
 	w := &Workspace{client: c, ref: ref}
 	conn := bound{w}
 	w.Tasks, w.Files, w.Lifecycle = api.NewTasksClient(conn), api.NewFilesClient(conn), api.NewLifecycleClient(conn)
-	w.Envs, w.Leases = api.NewEnvsClient(conn), api.NewLeasesClient(conn)
+	w.Envs, w.Leases, w.History = api.NewEnvsClient(conn), api.NewLeasesClient(conn), api.NewHistoryClient(conn)
 	w.Previews, w.Policies, w.Gateway = api.NewPreviewsClient(conn), api.NewPoliciesClient(conn), api.NewGatewayClient(conn)
 	return w
 }
@@ -97,7 +98,7 @@ func (b bound) Invoke(ctx context.Context, method string, request, reply any, op
 	}
 	switch {
 	case m.GetRoute() != api.Route_ROUTE_GUEST:
-		return fault.Wrap(try(ctx))
+		return fault.Wrap(pursue(ctx, func() error { return try(ctx) }))
 	case !m.GetChanges():
 		return persist(ctx, func(bool) error { return try(ctx) })
 	}
@@ -144,14 +145,24 @@ func (b bound) bootSince(ctx context.Context, since time.Time) (string, error) {
 	return "earlier", nil
 }
 
+// pursue repeats a call that has found its workspace moved, until this machine's node knows where to.
+func pursue(ctx context.Context, try func() error) error {
+	for pause := time.Millisecond; ; pause *= 2 {
+		if err := try(); !fault.Is(err, fault.Moved) || pause > 4*time.Second || ctx.Err() != nil {
+			return err
+		}
+		time.Sleep(pause)
+	}
+}
+
 func transient(err error) bool {
-	return fault.Is(err, fault.Disconnected, fault.NodeOffline, fault.NodeNotRunning, fault.NoQuorum)
+	return fault.Is(err, fault.Disconnected, fault.NodeOffline, fault.NodeNotRunning, fault.NoQuorum, fault.Moved)
 }
 
 // persist tries again after a connection breaks, until the other side has been
 // away for the reattach window. One that is not there to begin with fails at once.
 func persist(ctx context.Context, try func(again bool) error) error {
-	err := try(false)
+	err := pursue(ctx, func() error { return try(false) })
 	if !fault.Is(err, fault.Disconnected) {
 		return fault.Wrap(err)
 	}

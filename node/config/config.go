@@ -42,10 +42,11 @@ type Config struct {
 	BaseImage       string `json:"base_image,omitempty"`
 	PreviewPort     int    `json:"preview_port,omitempty"`
 	// DomainListen and ACMEServer are for previews that have a domain.
-	DomainListen string   `json:"domain_listen,omitempty"`
-	ACMEServer   string   `json:"acme_server,omitempty"`
-	HoldTTL      Duration `json:"hold_ttl,omitempty"`
-	HoldIdle     Duration `json:"hold_idle,omitempty"`
+	DomainListen    string   `json:"domain_listen,omitempty"`
+	ACMEServer      string   `json:"acme_server,omitempty"`
+	CheckpointEvery Duration `json:"checkpoint_every,omitempty"`
+	HoldTTL         Duration `json:"hold_ttl,omitempty"`
+	HoldIdle        Duration `json:"hold_idle,omitempty"`
 	// Operator is the user, besides root, who may use the node's socket.
 	Operator int `json:"operator_uid,omitempty"`
 }
@@ -150,6 +151,9 @@ func (c Config) Check() error {
 		if u, err := url.Parse(server); server != "" && (err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https") {
 			return fault.New(fault.Invalid, "%q is not a server's URL", server).Fix("start it with https://")
 		}
+	}
+	if every := time.Duration(c.CheckpointEvery); every != 0 && every < time.Second {
+		return fault.New(fault.Invalid, "checkpoints cannot be %s apart", every).Fix("give --checkpoint-every at least 1s")
 	}
 	if c.PreviewPort < 0 || c.PreviewPort > 65535 {
 		return fault.New(fault.Invalid, "%d is not a port", c.PreviewPort).Fix("give --preview-port from 1 to 65535")

@@ -141,7 +141,7 @@ func (d *Directory) Sync(ctx context.Context) bool {
 	defer cancel()
 	at, err := api.NewPeerClient(d.Links.To(leader)).ReadIndex(asking, &emptypb.Empty{})
 	d.Saw(at.GetIndex())
-	return err == nil && d.Fresh(ctx)
+	return err == nil && d.Fresh(ctx) && d.Index() >= at.GetIndex()
 }
 
 // Propose commits a command as this node. After NO_QUORUM it may yet take effect.
@@ -219,7 +219,8 @@ func (d *Directory) commit(ctx context.Context, from string, cmd *api.Command) (
 // subject is the id of the workspace that a member's command is about, if any.
 func subject(cmd *api.Command) string {
 	return cmd.GetEditEnv().GetId() + cmd.GetDeleteEnv().GetId() + cmd.GetUndeleteEnv().GetId() +
-		cmd.GetChangePreview().GetEnv() + cmd.GetSetEgress().GetEnv() + cmd.GetAcquire().GetEnv() + cmd.GetRenew().GetEnv() + cmd.GetRelease().GetEnv()
+		cmd.GetChangePreview().GetEnv() + cmd.GetSetEgress().GetEnv() + cmd.GetRecoverEnv().GetEnv() +
+		cmd.GetAcquire().GetEnv() + cmd.GetRenew().GetEnv() + cmd.GetRelease().GetEnv()
 }
 
 func (d *Directory) noQuorum() error {

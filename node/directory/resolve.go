@@ -91,7 +91,7 @@ func (d *Directory) Place(ctx context.Context, named, team string) (*api.Node, e
 			Fix("check `meshctl node list`, or name one with --node")
 		var best *api.Node
 		for _, host := range roster.Hosts() {
-			if !d.Links.Online(host.GetId()) || host.GetMember() != self.GetMember() && host.GetRole() != api.Role_ROLE_SERVER {
+			if !d.Links.Online(host.GetId()) || host.GetDrained() || host.GetMember() != self.GetMember() && host.GetRole() != api.Role_ROLE_SERVER {
 				continue
 			}
 			if err := roster.MayPlace(self.GetMember(), team, host); err != nil {

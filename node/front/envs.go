@@ -63,7 +63,7 @@ func (e *envs) inspect(ctx context.Context, limit time.Duration, all ...*api.Env
 			}
 		}
 		for _, item := range list.GetItems() {
-			if s := ours[item.GetEnv().GetId()]; s != nil && s.GetEnv().GetDeletedAt() == nil {
+			if s := ours[item.GetEnv().GetId()]; s != nil && s.GetEnv().GetDeletedAt() == nil && item.GetState() != api.EnvState_ENV_STATE_UNSPECIFIED {
 				s.State, s.Detail, s.LastActive = item.GetState(), item.GetDetail(), item.GetLastActive()
 			}
 		}
@@ -73,7 +73,7 @@ func (e *envs) inspect(ctx context.Context, limit time.Duration, all ...*api.Env
 
 func (e *envs) Create(r *api.CreateRequest, stream grpc.ServerStreamingServer[api.CreateEvent]) error {
 	ctx := stream.Context()
-	host, err := e.dir.Place(ctx, r.GetNode(), r.GetTeam())
+	host, err := e.place(ctx, r)
 	if err != nil {
 		return err
 	}
@@ -117,7 +117,11 @@ func (e *envs) Get(ctx context.Context, _ *emptypb.Empty) (*api.EnvStatus, error
 	if err != nil {
 		return nil, err
 	}
-	return e.inspect(ctx, askTime, env)[0], nil
+	copies := make(chan []*api.EnvStatus_Copy, 1)
+	go func() { copies <- e.copies(ctx, env) }()
+	status := e.inspect(ctx, askTime, env)[0]
+	status.Copies = <-copies
+	return status, nil
 }
 
 func (e *envs) Select(ctx context.Context, _ *emptypb.Empty) (*api.EnvStatus, error) {
@@ -147,7 +151,7 @@ func (e *envs) Edit(ctx context.Context, r *api.EditRequest) (*api.EnvStatus, er
 	if err != nil {
 		return nil, err
 	}
-	edit := &api.Command_EditEnv{Id: env.GetId(), Name: r.Name, Description: r.Description}
+	edit := &api.Command_EditEnv{Id: env.GetId(), Name: r.Name, Description: r.Description, Replicas: r.GetReplicas()}
 	if r.Name != nil && r.GetName() == "" {
 		edit.Name = new(api.DefaultName(env.GetId()))
 	}

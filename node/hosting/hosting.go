@@ -5,8 +5,10 @@
 package hosting
 
 import (
+	"cmp"
 	"context"
 	"sync"
+	"time"
 
 	"google.golang.org/grpc"
 
@@ -22,6 +24,13 @@ type Host struct {
 	dir     *directory.Directory
 	manager *workspaces.Manager
 	keeper  *secrets.Keeper
+	// every is the time between automatic checkpoints.
+	every time.Duration
+	// tickets has what each of those that are out allows.
+	tickets sync.Map
+	// ctx ends at Stop, and bounds work that outlives the call which began it.
+	ctx  context.Context
+	stop context.CancelFunc
 
 	mu sync.Mutex
 	// tended has an entry for each workspace that is being created or has been reconciled.
@@ -29,13 +38,18 @@ type Host struct {
 }
 
 // New returns the host, and registers its services.
-func New(dir *directory.Directory, manager *workspaces.Manager, keeper *secrets.Keeper, services grpc.ServiceRegistrar) *Host {
-	h := &Host{dir: dir, manager: manager, keeper: keeper, tended: map[string]*tending{}}
+func New(dir *directory.Directory, manager *workspaces.Manager, keeper *secrets.Keeper, checkpointEvery time.Duration, services grpc.ServiceRegistrar) *Host {
+	h := &Host{dir: dir, manager: manager, keeper: keeper, every: cmp.Or(checkpointEvery, defaultEvery), tended: map[string]*tending{}}
+	h.ctx, h.stop = context.WithCancel(context.Background())
 	api.RegisterHostingServer(services, hostingService{h: h})
 	api.RegisterLifecycleServer(services, lifecycle{h: h})
 	api.RegisterImagesServer(services, imageService{h: h})
 	api.RegisterGatewayServer(services, gatewayService{h: h})
+	api.RegisterHistoryServer(services, history{h: h})
+	api.RegisterDrainingServer(services, draining{h: h})
+	api.RegisterCopiesServer(services, copies{h: h})
 	manager.Govern(h.rules)
+	manager.Images.Peers.Store(new(h.imagePeers))
 	return h
 }
 
@@ -45,10 +59,9 @@ func (h *Host) Env(id string) *api.Env {
 	if w == nil {
 		return nil
 	}
-	if env := h.dir.Env(id); env != nil {
+	if env := h.dir.Env(id); env.GetNode() == h.dir.Links.Self {
 		return env
-	}
-	if record := w.Record(); record.GetMeshId() == h.dir.Roster().GetMeshId() {
+	} else if record := w.Record(); env == nil && !record.GetCopy() && record.GetMeshId() == h.dir.Roster().GetMeshId() {
 		return record.GetEnv()
 	}
 	return nil
@@ -65,21 +78,27 @@ func (h *Host) Unregistered() []*api.Env {
 	return envs
 }
 
+// workspace returns one that this host runs. A call that follows a rename, an undelete or a move has to find it applied.
 func (h *Host) workspace(id string) (*workspaces.Workspace, error) {
-	if w := h.manager.Get(id); w != nil {
-		return w, nil
+	w := h.manager.Get(id)
+	if env := h.dir.Env(id); env != nil && env.GetNode() != h.dir.Links.Self {
+		return nil, workspaces.ErrMoved
+	} else if w == nil {
+		return nil, fault.New(fault.EnvNotFound, "workspace %s was deleted", id)
 	}
-	return nil, fault.New(fault.EnvNotFound, "workspace %s was deleted", id)
+	if err := h.record(w); err != nil && (w.Record().GetEnv().GetDeletedAt() != nil || w.Record().GetCopy()) {
+		return nil, err
+	}
+	return w, nil
 }
+
+// Stop ends moves and transfers, which the node's servers would otherwise wait for.
+func (h *Host) Stop() { h.stop() }
 
 // Visit implements router.Host.
 func (h *Host) Visit(ctx context.Context, id string, use func(grpc.ClientConnInterface) error) error {
 	w, err := h.workspace(id)
 	if err != nil {
-		return err
-	}
-	// A call that follows a rename or an undelete has to find it applied.
-	if err := h.record(w); err != nil && w.Record().GetEnv().GetDeletedAt() != nil {
 		return err
 	}
 	visit, err := w.Enter(ctx)

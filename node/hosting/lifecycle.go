@@ -9,7 +9,6 @@ import (
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/meshd-project/meshd/mesh/api"
-	"github.com/meshd-project/meshd/node/caller"
 	"github.com/meshd-project/meshd/runtime/workspaces"
 )
 
@@ -19,7 +18,7 @@ type lifecycle struct {
 }
 
 func (l lifecycle) change(ctx context.Context, do func(*workspaces.Workspace, context.Context) error) (*api.EnvStatus, error) {
-	w, err := l.h.workspace(caller.From(ctx).Env.GetId())
+	w, err := l.h.called(ctx)
 	if err == nil {
 		err = do(w, ctx)
 	}
@@ -52,7 +51,7 @@ func (l lifecycle) ColdReset(ctx context.Context, _ *api.ColdResetRequest) (*api
 }
 
 func (l lifecycle) Stats(ctx context.Context, _ *emptypb.Empty) (*api.EnvStats, error) {
-	w, err := l.h.workspace(caller.From(ctx).Env.GetId())
+	w, err := l.h.called(ctx)
 	if err != nil {
 		return nil, err
 	}

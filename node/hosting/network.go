@@ -7,12 +7,10 @@ import (
 	"fmt"
 	"net"
 
-	"google.golang.org/grpc"
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/meshd-project/meshd/leases/state"
 	"github.com/meshd-project/meshd/mesh/api"
-	"github.com/meshd-project/meshd/node/caller"
 	"github.com/meshd-project/meshd/runtime/gateway"
 )
 
@@ -50,14 +48,11 @@ func (h *Host) Nudge(id string) {
 
 // Dial connects to a port on a workspace's loopback, and wakes it for that.
 func (h *Host) Dial(ctx context.Context, id string, port uint16) (conn net.Conn, err error) {
-	err = h.Visit(ctx, id, func(grpc.ClientConnInterface) error {
-		w, err := h.workspace(id)
-		if err == nil {
-			conn, err = w.Dial(ctx, port)
-		}
-		return err
-	})
-	return conn, err
+	w, err := h.workspace(id)
+	if err != nil {
+		return nil, err
+	}
+	return w.Dial(ctx, port)
 }
 
 type gatewayService struct {
@@ -66,7 +61,7 @@ type gatewayService struct {
 }
 
 func (g gatewayService) Refusals(ctx context.Context, _ *emptypb.Empty) (*api.RefusalList, error) {
-	w, err := g.h.workspace(caller.From(ctx).Env.GetId())
+	w, err := g.h.called(ctx)
 	if err != nil {
 		return nil, err
 	}

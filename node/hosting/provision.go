@@ -44,6 +44,13 @@ func (h *Host) describe(member string, r *api.CreateRequest) (*api.Env, error) {
 			return nil, fault.New(fault.NameTaken, "%s already has a workspace called %s", env.GetOwner(), env.GetName()).Fix("choose another name")
 		}
 	}
+	if original := h.dir.Env(r.GetOrigin().GetEnv()); original != nil {
+		// Else a fork would be a way round the policy.
+		env.Egress = original.GetEgress()
+	}
+	if env.Replicas, err = roster.CleanReplicas(env, r.GetReplicas()); err != nil {
+		return nil, err
+	}
 	return env, h.dir.MayRegister(env)
 }
 
@@ -59,7 +66,7 @@ func (s hostingService) Provision(r *api.CreateRequest, stream grpc.ServerStream
 	t.busy.Lock()
 	registered := make(chan error, 1)
 	go func() { registered <- h.register(context.WithoutCancel(ctx), env, false) }()
-	w, err := h.manager.Create(h.dir.Roster().GetMeshId(), env, h.limits(env, nil), r.GetLogin())
+	w, err := h.make(member, env, r, throttled(func(line string) { _ = stream.Send(&api.CreateEvent{Progress: line}) }))
 	started := make(chan error, 1)
 	if err == nil {
 		go func() { started <- h.Visit(ctx, w.ID, func(grpc.ClientConnInterface) error { return nil }) }()
@@ -79,6 +86,25 @@ func (s hostingService) Provision(r *api.CreateRequest, stream grpc.ServerStream
 		return errors.Join(err, h.purge(context.WithoutCancel(ctx), env.GetId()))
 	}
 	return err
+}
+
+func (h *Host) make(member string, env *api.Env, r *api.CreateRequest, progress func(string)) (*workspaces.Workspace, error) {
+	record, origin := &api.HostedEnv{MeshId: h.dir.Roster().GetMeshId(), Env: env, Limits: h.limits(env, nil)}, r.GetOrigin()
+	if origin == nil {
+		return h.manager.Create(record, r.GetLogin())
+	}
+	original := cmp.Or(h.Env(origin.GetEnv()), h.dir.Env(origin.GetEnv()))
+	if original == nil || original.GetDeletedAt() != nil || !h.dir.Roster().MayUse(member, original) {
+		return nil, fault.New(fault.EnvNotFound, "there is no workspace %.64q to fork", origin.GetEnv()).Fix("see `meshctl env list`")
+	}
+	if original.GetNode() != h.dir.Links.Self {
+		return h.manager.ForkFrom(h.ctx, record, h.source(original.GetNode(), origin, progress), origin.GetCheckpoint())
+	}
+	w, err := h.workspace(original.GetId())
+	if err != nil {
+		return nil, err
+	}
+	return h.manager.Fork(h.ctx, record, w, origin.GetCheckpoint())
 }
 
 func (h *Host) report(w *workspaces.Workspace, event *api.CreateEvent, started <-chan error, stream grpc.ServerStreamingServer[api.CreateEvent]) error {
@@ -107,8 +133,14 @@ func (h *Host) report(w *workspaces.Workspace, event *api.CreateEvent, started <
 func (s hostingService) Inspect(ctx context.Context, r *api.InspectRequest) (*api.EnvList, error) {
 	h, member, list := s.h, caller.From(ctx).Member(), &api.EnvList{}
 	for _, id := range r.GetIds() {
-		env, w := h.Env(id), h.manager.Get(id)
+		env, w := cmp.Or(h.Env(id), h.dir.Env(id)), h.manager.Get(id)
 		if env == nil || w == nil || !h.dir.Roster().MayUse(member, env) {
+			continue
+		}
+		if env.GetNode() != h.dir.Links.Self {
+			if all := w.Record().GetCheckpoints(); w.Record().GetCopy() && len(all) > 0 {
+				list.Items = append(list.Items, &api.EnvStatus{Env: env, Copies: []*api.EnvStatus_Copy{{TakenAt: all[len(all)-1].GetTakenAt()}}})
+			}
 			continue
 		}
 		if env.GetDeletedAt() != nil {

@@ -37,6 +37,18 @@ type tending struct {
 	fenced   atomic.Uint64
 	// failure keeps one cause from being logged every second.
 	failure string
+	// moving is true while this run of the node is taking it to another host.
+	moving atomic.Bool
+	// held is set while changing calls have to wait for a move, and changes counts those under way.
+	held    atomic.Pointer[chan struct{}]
+	changes atomic.Int64
+	// fetching is held while a copy is written to, and stagedAt is when a move last did that.
+	fetching sync.Mutex
+	stagedAt atomic.Int64
+	// sent has what each replica's host was last sent.
+	sent sync.Map
+	// failedAt is when an automatic checkpoint last failed.
+	failedAt time.Time
 }
 
 type recorded struct {
@@ -92,7 +104,10 @@ func (h *Host) Run(ctx context.Context) {
 // due reports whether time alone may have given the workspace something to be done.
 func (h *Host) due(w *workspaces.Workspace) bool {
 	env := h.dir.Env(w.ID)
-	return env == nil || env.GetDeletedAt() != nil || w.NeedsTending(h.idle(env))
+	if w.Record().GetCopy() && env.GetNode() != h.dir.Links.Self {
+		return !slices.Contains(env.Keepers(), h.dir.Links.Self) || env.GetPurge()
+	}
+	return env.GetNode() != h.dir.Links.Self || env.GetDeletedAt() != nil || env.GetMove() != nil || w.Record().GetLeaving() != "" || w.NeedsTending(h.idle(env))
 }
 
 func (h *Host) upToDate(w *workspaces.Workspace, t *tending) bool {
@@ -141,7 +156,10 @@ func (h *Host) record(w *workspaces.Workspace) error {
 	}
 	now := &recorded{h.dir.Env(w.ID), h.dir.Generation()}
 	w.SetVars(h.placeholders(w.ID))
-	if now.env != nil {
+	if now.env.GetNode() == h.dir.Links.Self {
+		if err := w.TakeOver(h.ctx); err != nil {
+			return err
+		}
 		if err := w.Update(h.dir.Roster().GetMeshId(), directory.WithoutLease(now.env), h.limits(now.env, w.Record().GetLimits())); err != nil {
 			return err
 		}
@@ -161,6 +179,14 @@ func (h *Host) reconcile(ctx context.Context, w *workspaces.Workspace) error {
 	switch {
 	case h.manager.Get(w.ID) == nil || h.dir.Self() == nil:
 		return nil
+	case t.moving.Load() && !env.GetPurge():
+		return nil
+	case w.Record().GetCopy() && env.GetNode() != h.dir.Links.Self:
+		return h.reconcileCopy(ctx, w, t)
+	case env != nil && env.GetNode() != h.dir.Links.Self && !env.GetPurge():
+		return h.reconcileGone(ctx, w, t)
+	case env.GetMove() != nil || env != nil && w.Record().GetLeaving() != "" && !env.GetPurge():
+		return h.callOff(ctx, w, t)
 	case env == nil:
 		_ = w.Tend(ctx, h.idle(w.Record().GetEnv()))
 		if !h.dir.Fresh(ctx) || h.dir.Env(w.ID) != nil {
@@ -219,7 +245,7 @@ func (h *Host) purge(ctx context.Context, id string) error {
 	h.mu.Lock()
 	delete(h.tended, id)
 	h.mu.Unlock()
-	if h.dir.Fresh(ctx); h.dir.Env(id) != nil {
+	if h.dir.Fresh(ctx); h.dir.Env(id).GetNode() == h.dir.Links.Self {
 		// If this fails, forgetGhosts does it later.
 		_ = h.forget(ctx, id, true)
 	}

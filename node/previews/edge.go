@@ -102,9 +102,18 @@ func (e *Edge) serve(l net.Listener, find func(*http.Request) (*visit, error)) *
 }
 
 // dial takes ID:PORT for a workspace's port, wherever that is.
-func (e *Edge) dial(ctx context.Context, _, address string) (net.Conn, error) {
+func (e *Edge) dial(ctx context.Context, _, address string) (conn net.Conn, err error) {
 	id, port, _ := net.SplitHostPort(address)
-	host := e.Directory.Env(id).GetNode()
+	for range 3 {
+		if conn, err = e.dialOn(ctx, e.Directory.Env(id).GetNode(), id, port); !fault.Is(err, fault.Moved) {
+			break
+		}
+		e.Directory.Sync(ctx)
+	}
+	return conn, err
+}
+
+func (e *Edge) dialOn(ctx context.Context, host, id, port string) (net.Conn, error) {
 	if host == e.Directory.Links.Self {
 		return e.open(ctx, id, port)
 	}

@@ -54,9 +54,9 @@ func (e *Edge) listenOnTailnet() {
 	context.AfterFunc(e.ctx, stop)
 }
 
-// serves reports whether this host answers for a workspace's tailnet ports.
+// serves reports whether this host answers for a workspace's tailnet ports, as it goes on doing after that has moved.
 func (e *Edge) serves(env *api.Env) bool {
-	return env.GetNode() == e.Directory.Links.Self && e.Directory.Self() != nil
+	return (env.GetNode() == e.Directory.Links.Self || env.Left(e.Directory.Links.Self) != nil) && e.Directory.Self() != nil
 }
 
 func (e *Edge) secure() bool {

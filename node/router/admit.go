@@ -108,17 +108,35 @@ func (r *Router) checkAccess(c call) (caller.Caller, error) {
 			return who, nil
 		}
 		return who, fault.New(fault.NotAllowed, "only %s or an admin may do that on %s", d.Self().GetMember(), d.Self().GetName())
-	case api.Access_ACCESS_USER:
-		if r.Host != nil {
-			if env := r.Host.Env(c.env); env != nil && env.GetDeletedAt() == nil && roster.MayUse(who.Member(), env) {
-				who.Env = env
-				return who, nil
-			}
+	case api.Access_ACCESS_HOST:
+		if who.Node.IsHost() {
+			return who, nil
 		}
-		return who, fault.New(fault.EnvNotFound, "%s has no workspace %.64q that you may use", d.Self().GetName(), c.env).Fix("see `meshctl env list`")
+		return who, fault.New(fault.NotAllowed, "%s is for hosts", c.Name)
+	case api.Access_ACCESS_USER, api.Access_ACCESS_VIEWER:
+		env, err := r.checkUser(c, who)
+		who.Env = env
+		return who, err
 	default:
 		return who, fault.New(fault.NotAllowed, "%s is not for other nodes", c.Name)
 	}
+}
+
+func (r *Router) checkUser(c call, who caller.Caller) (*api.Env, error) {
+	d := r.Directory
+	mayUse := func(env *api.Env) bool {
+		return env != nil && env.GetDeletedAt() == nil &&
+			(d.Roster().MayUse(who.Member(), env) || c.GetAccess() == api.Access_ACCESS_VIEWER && env.Left(who.ID) != nil)
+	}
+	if r.Host != nil {
+		if env := r.Host.Env(c.env); mayUse(env) {
+			return env, nil
+		}
+	}
+	if env := d.Env(c.env); mayUse(env) && env.GetNode() != d.Links.Self {
+		return nil, fault.New(fault.Moved, "%s is on %s", env.GetName(), d.Roster().Node(env.GetNode()).GetName()).Fix("try again")
+	}
+	return nil, fault.New(fault.EnvNotFound, "%s has no workspace %.64q that you may use", d.Self().GetName(), c.env).Fix("see `meshctl env list`")
 }
 
 func (r *Router) serve(ctx context.Context, c call, who caller.Caller, stream grpc.ServerStream) error {
@@ -142,6 +160,13 @@ func (r *Router) serve(ctx context.Context, c call, who caller.Caller, stream gr
 			stream = nudging{stream, func() { r.Host.Nudge(c.env) }}
 		}
 		serve = func(guest grpc.ClientConnInterface) error { return forward(onward, guest, c.Method, stream) }
+	}
+	if c.GetChanges() && who.Env != nil {
+		done, err := r.Host.Change(ctx, c.env)
+		if err != nil {
+			return err
+		}
+		defer done()
 	}
 	if c.GetWakes() {
 		return r.Host.Visit(ctx, c.env, serve)

@@ -44,6 +44,9 @@ func (r *Router) route(m *api.Method, stream grpc.ServerStream) error {
 		if err != nil {
 			return err
 		}
+		if d.Roster().Node(env.GetNode()) == nil {
+			return fault.New(fault.NodeOffline, "the host of %s has been removed", env.GetName()).Fix("`meshctl env recover %s` starts its replica", env.GetName())
+		}
 		token, done, err := hold(ctx, m, env, stream)
 		if err != nil {
 			return err

@@ -29,6 +29,8 @@ type Host interface {
 	Env(id string) *api.Env
 	// Visit wakes a workspace, and keeps it awake while use runs.
 	Visit(ctx context.Context, id string, use func(guest grpc.ClientConnInterface) error) error
+	// Change waits while a workspace is about to move, and keeps that waiting for a moment until done is called.
+	Change(ctx context.Context, id string) (done func(), err error)
 	// Nudge begins to thaw a workspace that is asleep.
 	Nudge(id string)
 }

@@ -3,9 +3,12 @@
 package disks
 
 import (
+	"bytes"
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -54,7 +57,9 @@ func openBtrfs(root, image string) (_ *btrfs, err error) {
 			return nil, err
 		}
 	}
-	_, err = run("btrfs", "quota", "enable", root)
+	if _, err = run("btrfs", "quota", "enable", root); err == nil {
+		err = keepCounting(root)
+	}
 	return b, err
 }
 
@@ -78,17 +83,36 @@ func (b *btrfs) setQuota(path string, bytes int64) error {
 }
 
 func (b *btrfs) usage(path string) (int64, error) {
-	table, err := run("btrfs", "qgroup", "show", "-f", "--raw", "--sync", path)
+	referenced, _, err := qgroup(path, "--sync")
+	return referenced, err
+}
+
+func qgroup(path string, flags ...string) (referenced, exclusive int64, _ error) {
+	table, err := run("btrfs", slices.Concat([]string{"qgroup", "show", "-f", "--raw"}, flags, []string{path})...)
 	if err != nil {
-		return 0, err
+		return 0, 0, err
 	}
 	for line := range strings.Lines(table) {
-		var subvolume, referenced int64
-		if _, err := fmt.Sscanf(line, "0/%d %d", &subvolume, &referenced); err == nil {
-			return referenced, nil
+		var subvolume int64
+		if _, err := fmt.Sscanf(line, "0/%d %d %d", &subvolume, &referenced, &exclusive); err == nil {
+			return referenced, exclusive, nil
 		}
 	}
-	return 0, fmt.Errorf("btrfs reports no usage for %s", path)
+	return 0, 0, fmt.Errorf("btrfs reports no usage for %s", path)
+}
+
+// keepCounting tells a kernel that would give up on quotas, rather than count a large snapshot's removal, to count it.
+func keepCounting(root string) error {
+	shown, err := run("btrfs", "filesystem", "show", root)
+	_, rest, _ := strings.Cut(shown, "uuid: ")
+	id, _, _ := strings.Cut(rest, "\n")
+	settings := filepath.Join("/sys/fs/btrfs", id, "qgroups")
+	_ = os.WriteFile(filepath.Join(settings, "drop_subtree_threshold"), []byte("8"), 0)
+	if lost, _ := os.ReadFile(filepath.Join(settings, "inconsistent")); bytes.HasPrefix(lost, []byte("1")) {
+		// It fails if one is under way.
+		_, _ = run("btrfs", "quota", "rescan", root)
+	}
+	return err
 }
 
 func (b *btrfs) close(release bool) error {

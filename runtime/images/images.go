@@ -9,6 +9,8 @@ import (
 	"errors"
 	"slices"
 	"strings"
+	"sync"
+	"sync/atomic"
 
 	containerd "github.com/containerd/containerd/v2/client"
 	"github.com/containerd/containerd/v2/core/images"
@@ -35,8 +37,11 @@ type Progress func(line string)
 
 // Store is one host's images.
 type Store struct {
-	client *containerd.Client
-	base   base
+	client  *containerd.Client
+	base    base
+	copying sync.Mutex
+	// Peers, if set, lists the hosts to ask for an image before it is built or pulled.
+	Peers atomic.Pointer[func() []api.CopiesClient]
 }
 
 // NewStore returns the images of a containerd. The base image comes from a file
@@ -127,6 +132,8 @@ func (s *Store) Ensure(ctx context.Context, name string, login *api.RegistryLogi
 	switch {
 	case err != nil || s.Digest(ctx, name) != "":
 		return err
+	case (stored != api.BaseImage || !s.HasBaseSource()) && s.askPeers(ctx, stored, progress):
+		return nil
 	case stored == api.BaseImage:
 		return s.makeBase(ctx, progress)
 	}
@@ -152,6 +159,20 @@ func (s *Store) Pin(ctx context.Context, disk, name string) (digest string, err 
 	if err != nil {
 		return "", err
 	}
+	return s.pin(ctx, disk, stored)
+}
+
+// PinLike ties a disk to another's image.
+func (s *Store) PinLike(ctx context.Context, disk, other string) error {
+	pin, err := s.client.ImageService().Get(s.context(ctx), pinPrefix+other)
+	if err == nil {
+		pin.Name = pinPrefix + disk
+		_, err = s.client.ImageService().Create(s.context(ctx), pin)
+	}
+	return err
+}
+
+func (s *Store) pin(ctx context.Context, disk, stored string) (digest string, err error) {
 	err = s.leased(ctx, func(ctx context.Context) error {
 		image, err := s.client.GetImage(ctx, stored)
 		if err != nil {

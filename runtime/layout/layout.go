@@ -1,7 +1,12 @@
 // Package layout is what a host and its guests agree on about the inside of a workspace.
 package layout
 
-import "github.com/meshd-project/meshd/mesh/api"
+import (
+	"slices"
+	"strings"
+
+	"github.com/meshd-project/meshd/mesh/api"
+)
 
 const (
 	// Dir holds what the host mounts into every workspace.
@@ -31,3 +36,19 @@ const (
 
 // Bundles are where distributions keep the certificates that they trust.
 var Bundles = []string{"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"}
+
+// Logins are the files, within a home directory, in which coding agents keep a person's login. A copy would pass
+// that on, and two copies log each other out, so checkpoints leave them out.
+var Logins = []string{".claude/.credentials.json", ".codex/auth.json", ".local/share/opencode/auth.json", ".gemini/oauth_creds.json", ".config/goose/secrets.yaml"}
+
+// IsLogin reports whether a path from the root, with no leading slash, is one of those.
+func IsLogin(path string) bool {
+	rest, ok := strings.CutPrefix(path, "root/")
+	if inHome, isHome := strings.CutPrefix(path, "home/"); isHome {
+		_, rest, ok = strings.Cut(inHome, "/")
+	}
+	return ok && slices.Contains(Logins, rest)
+}
+
+// HostCertificates holds those that a workspace trusts because its host does.
+const HostCertificates = "/usr/local/share/ca-certificates/meshd-host.crt"

@@ -4,6 +4,8 @@ package workspaces
 
 import (
 	"context"
+	"errors"
+	"os"
 	"slices"
 	"time"
 
@@ -45,6 +47,8 @@ func (w *Workspace) wakeOnce() *waking {
 		w.ready = attempt.err == nil && slices.Equal(w.vars, w.boot.config.GetEnv())
 		switch {
 		case attempt.err == nil:
+		case w.gate != nil || w.record.GetCopy():
+			w.failure = nil
 		case w.m.ctx.Err() != nil:
 			attempt.err = fault.New(fault.NodeOffline, "the workspace's host is shutting down").Fix("try again when it is back")
 		case ctx.Err() != nil:
@@ -61,8 +65,13 @@ func (w *Workspace) wake(ctx context.Context, progress func(string)) error {
 	if gone {
 		return fault.New(fault.EnvNotFound, "workspace %s was deleted", record.GetEnv().GetName())
 	}
-	if err := ctx.Err(); err != nil {
-		return err
+	switch {
+	case record.GetCopy():
+		return ErrMoved
+	case w.isShut():
+		return errBusy
+	case ctx.Err() != nil:
+		return ctx.Err()
 	}
 	if b == nil || !b.Alive() {
 		var err error
@@ -140,7 +149,7 @@ func (w *Workspace) freeze(ctx context.Context, still func() bool) error {
 		w.mu.Unlock()
 		return nil
 	}
-	b.frozen, w.ready = true, false
+	b.frozen, w.ready, w.rested = true, false, time.Now()
 	w.mu.Unlock()
 	ctx, cancel := context.WithTimeout(ctx, guestTime)
 	defer cancel()
@@ -259,7 +268,7 @@ func (w *Workspace) halt(ctx context.Context) error {
 	warn("remove a container's entry", b.Remove(context.WithoutCancel(ctx)))
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.boot = nil
+	w.boot, w.rested = nil, time.Now()
 	return nil
 }
 
@@ -275,7 +284,11 @@ func (w *Workspace) Purge(ctx context.Context) error {
 	if _, err := w.kill(ctx); err != nil {
 		return err
 	}
-	if err := w.m.removeDisk(ctx, w.Record().GetDisk()); err != nil {
+	if s := w.staged.Swap(nil); s != nil {
+		warn("remove a disk", w.m.Disks.Remove(s.disk))
+	}
+	defer w.reopen()
+	if err := errors.Join(os.RemoveAll(w.m.vaultDir(w.ID)), w.removeSnapshots(nil), w.m.removeDisk(ctx, w.Record().GetDisk())); err != nil {
 		return err
 	}
 	if err := w.halt(ctx); err != nil {

@@ -48,6 +48,7 @@ type Options struct {
 type Manager struct {
 	Images  *images.Store
 	Disks   *disks.Store
+	dir     string
 	engine  *engine.Engine
 	db      *bbolt.DB
 	network *gateway.Host
@@ -73,7 +74,7 @@ func Check(o Options) error {
 
 // Open starts containerd and takes over whatever an earlier run left running.
 func Open(o Options) (_ *Manager, err error) {
-	m := &Manager{all: map[string]*Workspace{}}
+	m := &Manager{dir: o.Dir, all: map[string]*Workspace{}}
 	m.spares.wanted = make(chan struct{}, 1)
 	m.ctx, m.stop = context.WithCancel(context.Background())
 	if err := os.MkdirAll(o.Dir, 0o700); err != nil {
@@ -95,6 +96,9 @@ func Open(o Options) (_ *Manager, err error) {
 	if err := m.load(); err != nil {
 		return nil, errors.Join(err, m.Close())
 	}
+	if !m.Disks.CanSnapshot() {
+		m.background.Go(m.watchDisks)
+	}
 	return m, nil
 }
 
@@ -114,6 +118,8 @@ func (m *Manager) load() error {
 			}
 			w := m.newWorkspace(record)
 			m.all[w.ID], byDisk[record.GetDisk()] = w, w
+			// What a copy has and no checkpoint needs may be half of the next one.
+			w.untidy.Store(!record.GetCopy())
 			return nil
 		})
 	})
@@ -125,7 +131,7 @@ func (m *Manager) load() error {
 		return err
 	}
 	for _, c := range containers {
-		if w := byDisk[c.Disk()]; w != nil && w.boot == nil && c.Alive() {
+		if w := byDisk[c.Disk()]; w != nil && w.boot == nil && w.gate == nil && c.Alive() {
 			if b, err := m.newBoot(c); err == nil {
 				b.frozen = c.Cgroup.V2().Frozen()
 				w.adopt(b)
@@ -139,12 +145,24 @@ func (m *Manager) load() error {
 			return err
 		}
 	}
+	return m.removeLeftovers(byDisk)
+}
+
+func (m *Manager) removeLeftovers(byDisk map[string]*Workspace) error {
 	onDisk, err := m.Disks.List()
 	pinned, pinErr := m.Images.Pinned(m.ctx)
 	for _, disk := range slices.Concat(onDisk, pinned) {
 		// Only a disk that says it was never used: a missing record must not cost anyone their files.
-		if byDisk[disk] == nil && !m.Disks.Claimed(disk) {
+		if w := byDisk[disk]; w == nil && !strings.Contains(disk, ".") && (disks.IsScratch(disk) || !m.Disks.Claimed(disk)) {
 			err = errors.Join(err, m.removeDisk(m.ctx, disk))
+		} else if w != nil && w.record.GetCopy() && w.record.GetArriving() == "" {
+			err = errors.Join(err, m.Disks.Remove(disk))
+		}
+	}
+	vaults, _ := os.ReadDir(m.vaultDir(""))
+	for _, v := range vaults {
+		if m.all[v.Name()] == nil && len(m.all) > 0 {
+			err = errors.Join(err, os.RemoveAll(m.vaultDir(v.Name())))
 		}
 	}
 	return errors.Join(err, pinErr)
@@ -177,13 +195,18 @@ func (m *Manager) forget(id string) error {
 
 // Create records a new workspace, on a started spare if one fits. The login
 // serves to pull its image, and is not stored.
-func (m *Manager) Create(meshID string, env *api.Env, limits *api.Limits, login *api.RegistryLogin) (*Workspace, error) {
-	w := m.newWorkspace(&api.HostedEnv{MeshId: meshID, Env: env, Limits: limits, Disk: api.NewID("disk"), LastActive: timestamppb.Now()})
+func (m *Manager) Create(record *api.HostedEnv, login *api.RegistryLogin) (*Workspace, error) {
+	record.Disk, record.LastActive = api.NewID("disk"), timestamppb.Now()
+	w := m.newWorkspace(record)
 	w.login = login
-	if s := m.takeSpare(env.GetImage()); s != nil {
+	if s := m.takeSpare(record.GetEnv().GetImage()); s != nil {
 		w.adopt(s.boot)
 		w.record.Disk, w.record.ImageDigest = s.boot.Disk(), s.digest
 	}
+	return m.admit(w)
+}
+
+func (m *Manager) admit(w *Workspace) (*Workspace, error) {
 	if err := m.store(w.record); err != nil {
 		return nil, errors.Join(err, w.Purge(m.ctx))
 	}

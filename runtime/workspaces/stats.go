@@ -12,7 +12,6 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/meshd-project/meshd/mesh/api"
-	"github.com/meshd-project/meshd/runtime/cgroup"
 )
 
 const listedProcesses = 15
@@ -31,16 +30,21 @@ func (w *Workspace) Stats() (_ *api.EnvStats, err error) {
 		return stats, nil
 	}
 	stats.MemoryBytes, stats.Tasks, stats.CpuTime = b.Cgroup.Memory(), b.Cgroup.Tasks(), durationpb.New(b.Cgroup.CPUTime())
-	b.Cgroup.V2().Walk(func(d cgroup.Dir) {
-		for _, pid := range d.IDs("cgroup.procs") {
-			if p, err := describeProcess(pid); err == nil {
-				stats.Processes = append(stats.Processes, p)
-			}
-		}
-	})
-	slices.SortFunc(stats.Processes, func(a, b *api.EnvStats_Process) int { return cmp.Compare(b.GetMemoryBytes(), a.GetMemoryBytes()) })
-	stats.Processes = stats.Processes[:min(len(stats.Processes), listedProcesses)]
+	stats.Processes = w.Processes()
 	return stats, nil
+}
+
+// Processes lists the largest by resident memory.
+func (w *Workspace) Processes() (all []*api.EnvStats_Process) {
+	if b := w.current(); b != nil {
+		eachProcess(b, func(pid int) {
+			if p, err := describeProcess(pid); err == nil {
+				all = append(all, p)
+			}
+		})
+	}
+	slices.SortFunc(all, func(a, b *api.EnvStats_Process) int { return cmp.Compare(b.GetMemoryBytes(), a.GetMemoryBytes()) })
+	return all[:min(len(all), listedProcesses)]
 }
 
 func describeProcess(pid int) (*api.EnvStats_Process, error) {

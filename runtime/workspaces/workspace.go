@@ -6,6 +6,7 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc"
@@ -24,6 +25,14 @@ type Workspace struct {
 	// changing is held across each start, freeze, stop and write of the record.
 	changing sync.Mutex
 	refusals gateway.Log
+	// reading is shared by whatever uses the checkpoints' files, and held alone to remove some.
+	reading    sync.RWMutex
+	takingOver sync.Mutex
+	// untidy is true while there may be space for Sweep to give back.
+	untidy atomic.Bool
+	staged atomic.Pointer[staged]
+	// unborn is true until a fork is first recorded.
+	unborn bool
 
 	mu sync.Mutex
 	// record is replaced, never changed.
@@ -39,7 +48,11 @@ type Workspace struct {
 	purged  bool
 	calls   int
 	active  time.Time
-	cpu     cpuSample
+	// rested is when its processes last stopped running.
+	rested time.Time
+	cpu    cpuSample
+	// gate is set while calls have to wait, and closes when they may look again.
+	gate chan struct{}
 }
 
 // waking is one attempt to get the workspace ready, which callers share.
@@ -51,7 +64,11 @@ type waking struct {
 }
 
 func (m *Manager) newWorkspace(record *api.HostedEnv) *Workspace {
-	return &Workspace{ID: record.GetEnv().GetId(), m: m, record: record, active: record.GetLastActive().AsTime()}
+	w := &Workspace{ID: record.GetEnv().GetId(), m: m, record: record, active: record.GetLastActive().AsTime()}
+	if record.GetLeaving() != "" {
+		w.gate = make(chan struct{})
+	}
+	return w
 }
 
 // Record returns what the host stores about the workspace.
@@ -83,8 +100,10 @@ func (w *Workspace) save(change func(*api.HostedEnv)) error {
 		return nil
 	}
 	change(record)
-	if err := w.m.store(record); err != nil {
-		return err
+	if !w.unborn {
+		if err := w.m.store(record); err != nil {
+			return err
+		}
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -145,6 +164,13 @@ type Visit struct {
 func (w *Workspace) Enter(ctx context.Context) (*Visit, error) {
 	for {
 		w.mu.Lock()
+		if gate := w.gate; gate != nil {
+			w.mu.Unlock()
+			if err := await(ctx, gate); err != nil {
+				return nil, err
+			}
+			continue
+		}
 		if w.ready && w.boot.Alive() {
 			defer w.mu.Unlock()
 			w.calls++
@@ -155,11 +181,11 @@ func (w *Workspace) Enter(ctx context.Context) (*Visit, error) {
 		w.mu.Unlock()
 		select {
 		case <-attempt.done:
-			if attempt.err != nil {
+			if attempt.err != nil && !w.isShut() {
 				return nil, attempt.err
 			}
 		case <-ctx.Done():
-			return nil, ctx.Err()
+			return nil, context.Cause(ctx)
 		}
 	}
 }
@@ -176,7 +202,7 @@ func (v *Visit) Leave() {
 // It must not look like a broken connection: the client would try again, and
 // so start a workspace that someone has just stopped.
 func (v *Visit) Explain(err error) error {
-	if !fault.Is(err, fault.Disconnected, fault.Cancelled, fault.StartFailed) || v.boot.over.Err() == nil && v.boot.Alive() {
+	if !fault.Is(err, fault.Moved) && (!fault.Is(err, fault.Disconnected, fault.Cancelled, fault.StartFailed) || v.boot.over.Err() == nil && v.boot.Alive()) {
 		return err
 	}
 	return fault.New(fault.OutcomeUnknown, "the workspace stopped during the call").

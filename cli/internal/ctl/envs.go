@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/meshd-project/meshd/cli/internal/app"
@@ -37,10 +38,10 @@ func envCommands() []*command {
 	}
 	const state = "%s is %s"
 	return []*command{
-		{Name: "env", Usage: "create and manage workspaces", Sub: []*command{
+		{Name: "env", Usage: "create and manage workspaces", Sub: append([]*command{
 			{
 				Name: "create", Args: "[NAME]", Usage: "create a workspace and select it", Example: "meshctl env create api --team core", Run: online(createEnv),
-				Flags: append(placementFlags(), text("description", "say what it is for in `TEXT`"), text("team", "it belongs to `TEAM`")),
+				Flags: append(slices.Concat(placementFlags(), replicaFlags()), text("description", "say what it is for in `TEXT`"), text("team", "it belongs to `TEAM`")),
 			},
 			{
 				Name: "list", Usage: "list the workspaces that you can use", Example: "meshctl env list", Run: online(listEnvs),
@@ -52,8 +53,8 @@ func envCommands() []*command {
 				}),
 			{Name: "status", Args: "[ENV]", Usage: "show a workspace, without waking it", Example: "meshctl env status api", Flags: flags{envFlag()}, Run: online(envStatus)},
 			{Name: "stats", Args: "[ENV]", Usage: "show its use of disk, memory, CPU and processes", Example: "meshctl env stats api", Flags: flags{envFlag()}, Run: online(envStats)},
-			one("edit", "[ENV]", "rename it or change its description", "changed %s, which is %s",
-				flags{text("name", "call it `NAME`"), text("description", "describe it with `TEXT`")}, editEnv),
+			one("edit", "[ENV]", "change its name, description or replicas", "changed %s, which is %s",
+				append(replicaFlags(), text("name", "call it `NAME`"), text("description", "describe it with `TEXT`")), editEnv),
 			one("sleep", "[ENV]", "freeze it, with its processes intact", state, nil,
 				func(c *call, w *client.Workspace) (*api.EnvStatus, error) {
 					return w.Lifecycle.Sleep(c.Ctx(), client.Empty)
@@ -78,7 +79,7 @@ func envCommands() []*command {
 				func(c *call, w *client.Workspace) (*api.EnvStatus, error) {
 					return w.Envs.Undelete(c.Ctx(), client.Empty)
 				}),
-		}},
+		}, historyCommands()...)},
 		profilesCommand(),
 	}
 }
@@ -90,6 +91,7 @@ type envView struct {
 	Detail                             string `json:",omitempty"`
 	CreatedAt, LastActive, DeletedAt   *time.Time
 	Lease                              *leaseView
+	Replicas                           []copyView `json:",omitempty"`
 }
 
 func viewEnv(s *api.EnvStatus) envView {
@@ -100,6 +102,7 @@ func viewEnv(s *api.EnvStatus) envView {
 		Team: env.GetTeam(), Selected: s.GetSelected(), Detail: s.GetDetail(),
 		CreatedAt: moment(env.GetCreatedAt()), LastActive: moment(s.GetLastActive()), DeletedAt: moment(env.GetDeletedAt()),
 	}
+	v.Replicas = views(s.GetCopies(), func(c *api.EnvStatus_Copy) copyView { return copyView{c.GetNodeName(), moment(c.GetTakenAt())} })
 	if env.GetLease() != nil {
 		v.Lease = new(viewLease(s))
 	}
@@ -107,7 +110,7 @@ func viewEnv(s *api.EnvStatus) envView {
 }
 
 func (c *call) create(ctx context.Context, r *api.CreateRequest) (*api.EnvStatus, error) {
-	r.Profile, r.Image, r.Node = c.String("profile"), c.String("image"), c.String("node")
+	r.Profile, r.Image, r.Node, r.Replicas = c.String("profile"), c.String("image"), c.String("node"), c.replicas()
 	return c.client.Create(ctx, r, func(event *api.CreateEvent) {
 		if c.Progress(event.GetProgress()); event.GetWarning() != "" {
 			c.Warn("%s", event.GetWarning())
@@ -149,7 +152,7 @@ func envStatus(c *call) (result, error) {
 	rows := [][]string{
 		{"name", v.Name}, {"id", v.Id}, {"description", v.Description}, {"state", v.State}, {"detail", v.Detail}, {"node", v.Node},
 		{"owner", when(v.Team, "team ") + v.Owner}, {"lease", lease}, {"profile", v.Profile}, {"image", v.Image},
-		{"created", ago(v.CreatedAt)}, {"last active", ago(v.LastActive)},
+		{"created", ago(v.CreatedAt)}, {"last active", ago(v.LastActive)}, {"replicas", strings.Join(views(v.Replicas, copyView.String), "; ")},
 	}
 	return result{Data: v, Text: app.Columns(slices.DeleteFunc(rows, func(row []string) bool { return row[1] == "" })...)}, err
 }
@@ -183,9 +186,9 @@ func envStats(c *call) (result, error) {
 }
 
 func editEnv(c *call, w *client.Workspace) (*api.EnvStatus, error) {
-	edit := &api.EditRequest{Name: app.Optional(c.Call, "name", c.String), Description: app.Optional(c.Call, "description", c.String)}
-	if edit.Name == nil && edit.Description == nil {
-		return nil, fault.New(fault.Usage, "there is nothing to change").Fix("give --name or --description")
+	edit := &api.EditRequest{Name: app.Optional(c.Call, "name", c.String), Description: app.Optional(c.Call, "description", c.String), Replicas: c.replicas()}
+	if edit.Name == nil && edit.Description == nil && edit.GetReplicas() == nil {
+		return nil, fault.New(fault.Usage, "there is nothing to change").Fix("give --name, --description or --replicas")
 	}
 	return w.Envs.Edit(c.Ctx(), edit)
 }

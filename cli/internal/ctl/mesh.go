@@ -1,6 +1,7 @@
 package ctl
 
 import (
+	"cmp"
 	"fmt"
 	"runtime"
 	"strconv"
@@ -23,7 +24,16 @@ func meshCommands() []*command {
 			{Name: "list", Usage: "list the mesh's nodes", Example: "meshctl node list", Run: online(listNodes)},
 			{
 				Name: "set", Args: "NODE", Usage: "make a host a server or private, or take that back", Example: "meshctl node set rack2 --server=false", Run: online(setNode),
-				Flags: flags{toggle("server", "it is always on: it may vote, and takes anyone's workspaces"), toggle("private", "it runs only its member's personal workspaces")},
+				Flags: flags{toggle("server", "it is always on: it may vote, and takes anyone's workspaces"), toggle("private", "it runs only its member's personal workspaces"),
+					toggle("drained", "it gets no workspace or replica unless it is named")},
+			},
+			{
+				Name: "drain", Args: "NODE", Usage: "move every workspace off a host, and give it no new ones", Example: "meshctl node drain rack1 --yes",
+				Flags: flags{toggle("yes", "go on although processes are running")},
+				Run: online(func(c *call) (result, error) {
+					err := c.client.Drain(c.Ctx(), c.Arg(0), c.Bool("yes"), c.Progress)
+					return app.Say(struct{ Name string }{c.Arg(0)}, "%s is drained; `meshctl node set %[1]s --drained=false` lets it take workspaces again", c.Arg(0)), err
+				}),
 			},
 			{
 				Name: "remove", Args: "NODE", Usage: "cut a node off from the mesh", Example: "meshctl node remove old-laptop", Run: online(removeNode),
@@ -145,16 +155,16 @@ func listNodes(c *call) (result, error) {
 }
 
 func setNode(c *call) (result, error) {
-	set := &api.SetNode{Node: c.Arg(0), Server: app.Optional(c.Call, "server", c.Bool), Private: app.Optional(c.Call, "private", c.Bool)}
-	if set.Server == nil && set.Private == nil {
-		return result{}, fault.New(fault.Usage, "there is nothing to change").Fix("give --server or --private, with =false to take one back")
+	set := &api.SetNode{Node: c.Arg(0), Server: app.Optional(c.Call, "server", c.Bool), Private: app.Optional(c.Call, "private", c.Bool), Drained: app.Optional(c.Call, "drained", c.Bool)}
+	if cmp.Or(set.Server, set.Private, set.Drained) == nil {
+		return result{}, fault.New(fault.Usage, "there is nothing to change").Fix("give --server, --private or --drained, with =false to take one back")
 	}
 	n, err := c.client.Mesh.ChangeNode(c.Ctx(), set)
 	data := struct {
 		Name, Role string
 		Private    bool
 	}{n.GetName(), n.GetRole().Word(), n.GetPrivate()}
-	return app.Say(data, "%s is a %s%s", n.GetName(), when(n.GetPrivate(), "private "), n.GetRole().Word()), err
+	return app.Say(data, "%s is a %s%s", n.GetName(), when(n.GetDrained(), "drained ")+when(n.GetPrivate(), "private "), n.GetRole().Word()), err
 }
 
 func removeNode(c *call) (result, error) {

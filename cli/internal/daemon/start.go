@@ -120,7 +120,7 @@ func applyFlags(c *app.Call, settings *config.Config) (err error) {
 			*field = c.String(name)
 		}
 	}
-	for name, field := range map[string]*config.Duration{"hold-ttl": &settings.HoldTTL, "hold-idle": &settings.HoldIdle} {
+	for name, field := range map[string]*config.Duration{"hold-ttl": &settings.HoldTTL, "hold-idle": &settings.HoldIdle, "checkpoint-every": &settings.CheckpointEvery} {
 		if c.IsSet(name) {
 			*field = config.Duration(c.Duration(name))
 		}

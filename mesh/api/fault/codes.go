@@ -45,6 +45,8 @@ const (
 	NodeNotRunning Code = "NODE_NOT_RUNNING"
 	NodeOffline    Code = "NODE_OFFLINE"
 	NotListening   Code = "NOT_LISTENING"
+	Moved          Code = "MOVED"
+	NeedsConsent   Code = "NEEDS_CONSENT"
 	NoQuorum       Code = "NO_QUORUM"
 	NotLeader      Code = "NOT_LEADER"
 	Disconnected   Code = "DISCONNECTED"
@@ -78,7 +80,7 @@ var Meanings = map[Code]Meaning{
 	ImageNotFound:  {KindNotFound, false, "The image is not on the host and could not be pulled."},
 	FileNotFound:   {KindNotFound, false, "The file, directory or program does not exist."},
 	TaskNotFound:   {KindNotFound, false, "The workspace has no such task or terminal, or no longer keeps it."},
-	NotFound:       {KindNotFound, false, "There is no such member, team or profile."},
+	NotFound:       {KindNotFound, false, "There is no such member, team, profile, checkpoint, preview or secret."},
 	NameTaken:      {KindConflict, false, "The name is in use."},
 	Ambiguous:      {KindConflict, false, "More than one thing matches."},
 	Conflict:       {KindConflict, false, "The call does not fit the present state."},
@@ -95,6 +97,8 @@ var Meanings = map[Code]Meaning{
 	NodeNotRunning: {KindUnavailable, true, "meshd is not running on this machine."},
 	NodeOffline:    {KindUnavailable, true, "The node that has to serve the call cannot be reached. Nothing was sent."},
 	NotListening:   {KindUnavailable, true, "Nothing in the workspace accepts connections at that address."},
+	Moved:          {KindUnavailable, true, "The workspace has gone to another host. Nothing was done, and clients try again by themselves."},
+	NeedsConsent:   {KindUsage, false, "The call would end processes or lose changes, and goes on only with --yes."},
 	NoQuorum:       {KindUnavailable, true, "Too few voters are reachable to change the directory."},
 	NotLeader:      {KindUnavailable, true, "The host does not lead. Nodes try another by themselves."},
 	Disconnected:   {KindUnavailable, true, "The connection broke during the call."},

@@ -98,7 +98,7 @@ func From(err error) *Error {
 	switch {
 	case errors.Is(err, context.DeadlineExceeded), errors.Is(err, context.Canceled):
 		return fromStatus(status.FromContextError(err))
-	case errors.Is(err, syscall.ENOSPC), errors.Is(err, syscall.EDQUOT):
+	case errors.Is(err, syscall.ENOSPC), errors.Is(err, syscall.EDQUOT), errors.Is(err, syscall.EFBIG):
 		return New(DiskFull, "%v", err).Fix("delete files, or free a workspace's disk with `meshctl env delete --purge`")
 	case errors.Is(err, fs.ErrNotExist):
 		return New(FileNotFound, "%v", err).Fix("check the path")

@@ -18,7 +18,7 @@ import (
 )
 
 // added holds the certificates that came from the host, where update-ca-certificates keeps them in the bundle.
-const added = "/usr/local/share/ca-certificates/meshd-host.crt"
+const added = layout.HostCertificates
 
 func replace(path string, data []byte) {
 	fresh := filepath.Join(filepath.Dir(path), ".meshd-new")

@@ -1,0 +1,148 @@
+//go:build linux
+
+package disks
+
+import (
+	"cmp"
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/meshd-project/meshd/mesh/api"
+	"github.com/meshd-project/meshd/mesh/api/fault"
+	"github.com/meshd-project/meshd/runtime/layout"
+)
+
+const scratchPrefix = "scratch"
+
+// Scratch returns an id for a disk that is not yet anyone's. Such disks do not outlive the node.
+func Scratch() string { return api.NewID(scratchPrefix) }
+
+// IsScratch reports whether an id came from Scratch.
+func IsScratch(id string) bool { return strings.HasPrefix(id, scratchPrefix+"_") }
+
+// CanSnapshot reports whether Snapshot works.
+func (s *Store) CanSnapshot() bool { return s.Kind == Btrfs }
+
+// Snapshot makes one disk a copy of another, in constant time once that is flushed, and durably.
+func (s *Store) Snapshot(from, to string) error {
+	_, err := run("btrfs", "subvolume", "snapshot", s.path(from), s.path(to))
+	return err
+}
+
+// Flush writes all that is in memory of the disks' files.
+func (s *Store) Flush() error {
+	dir, err := os.Open(s.root)
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	return unix.Syncfs(int(dir.Fd()))
+}
+
+// Unshared is how many bytes a disk holds that no snapshot does, as of the last flush.
+func (s *Store) Unshared(id string) int64 {
+	_, exclusive, _ := qgroup(s.path(id))
+	return exclusive
+}
+
+// Install puts a flushed scratch disk in another's place, atomically and durably. It counts as unused until it is claimed.
+func (s *Store) Install(scratch, id string) error {
+	if err := os.WriteFile(s.unused(scratch), nil, 0o600); err != nil && !errors.Is(err, unix.EDQUOT) {
+		return err
+	}
+	err := unix.Renameat2(unix.AT_FDCWD, s.path(scratch), unix.AT_FDCWD, s.path(id), unix.RENAME_EXCHANGE)
+	if errors.Is(err, unix.ENOENT) {
+		err = os.Rename(s.path(scratch), s.path(id))
+	}
+	if err := cmp.Or(err, syncDir(s.root)); err != nil {
+		return err
+	}
+	return s.Remove(scratch)
+}
+
+// logins visits the agents' login files of a disk that no container is changing.
+func (s *Store) logins(id string, visit func(root *os.Root, path string) error) error {
+	root, err := os.OpenRoot(s.Upper(id))
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	homes := []string{"root"}
+	entries, _ := fs.ReadDir(root.FS(), "home")
+	for _, e := range entries {
+		homes = append(homes, "home/"+e.Name())
+	}
+	for _, home := range homes {
+		for _, name := range layout.Logins {
+			if info, missing := root.Lstat(filepath.Join(home, name)); missing == nil && info.Mode().IsRegular() {
+				err = errors.Join(err, visit(root, filepath.Join(home, name)))
+			}
+		}
+	}
+	return err
+}
+
+// RemoveLogins takes agents' login files out of a disk that no container is changing.
+func (s *Store) RemoveLogins(id string) error { return s.logins(id, (*os.Root).Remove) }
+
+// CopyLogins puts one disk's login files into another that has their directories.
+func (s *Store) CopyLogins(from, to string) error {
+	const maxLogin = 1 << 20
+	target, err := os.OpenRoot(s.Upper(to))
+	if err != nil {
+		return err
+	}
+	defer target.Close()
+	return s.logins(from, func(root *os.Root, path string) error {
+		if info, err := root.Lstat(path); err == nil && info.Size() <= maxLogin {
+			data, _ := root.ReadFile(path)
+			// Where that is in the way or missing, its user logs in again.
+			if f, err := target.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600); err == nil {
+				_, err = f.Write(data)
+				stat := info.Sys().(*syscall.Stat_t)
+				return errors.Join(err, f.Chown(int(stat.Uid), int(stat.Gid)), f.Close())
+			}
+		}
+		return nil
+	})
+}
+
+// Fits fails unless the host can spare so many more bytes beyond its node's reserve.
+func (s *Store) Fits(bytes int64) error {
+	if bytes > max(spare(filepath.Dir(s.root)), 0)+s.pooled() {
+		return errNoRoom
+	}
+	return nil
+}
+
+// pooled is the space that the pool has taken and not used.
+func (s *Store) pooled() int64 {
+	if b, ok := s.backend.(*btrfs); ok && b.pool != nil {
+		return free(s.root)
+	}
+	return 0
+}
+
+var errNoRoom = fault.New(fault.DiskFull, "the host's disk has no room for it").Fix("free some with `meshctl env delete --purge`, or drop checkpoints")
+
+// Room fails when the host has only its node's reserve left outside the pool.
+func (s *Store) Room() error {
+	if spare(filepath.Dir(s.root)) <= 0 {
+		return errNoRoom
+	}
+	return nil
+}
+
+// Tight reports whether live files are about to want the space that checkpoints take.
+func (s *Store) Tight() bool {
+	return spare(filepath.Dir(s.root))+s.pooled() < step
+}
+
+// Free is how many bytes the disks' file system has left.
+func (s *Store) Free() int64 { return free(s.root) }
