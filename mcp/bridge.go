@@ -23,6 +23,8 @@ Each shell_exec is a fresh shell: use cwd, and run servers with run_in_backgroun
 type Options struct {
 	// Env is the workspace of calls that name none. Empty means the selected one.
 	Env string
+	// Binding is that of the repository which the agent works in, if it has one.
+	Binding client.Binding
 	// LocalRoot is the directory that local paths stay inside. Empty means the working directory.
 	LocalRoot string
 	// Patience is how long a call may take before it answers with a task id. Zero is the default.
@@ -38,6 +40,8 @@ type bridge struct {
 	client *client.Client
 	server *sdk.Server
 	jobs   jobs
+	// met has the workspaces that this session has changed.
+	met sync.Map
 
 	mu sync.Mutex
 	// pinned is the default workspace. It does not follow `meshctl env use`, which would move a working agent.
@@ -51,8 +55,12 @@ func NewServer(c *client.Client, o Options) *sdk.Server {
 	if o.Patience == 0 {
 		o.Patience = defaultPatience
 	}
+	told := instructions
+	if o.Env == "" && o.Binding.Id != "" {
+		o.Env, told = o.Binding.Id, Briefing(o.Binding.Name, o.Binding.Dir)+"\n"+told
+	}
 	b := &bridge{Options: o, client: c, pinned: o.Env, terminals: map[string]string{}}
-	b.server = sdk.NewServer(&sdk.Implementation{Name: "meshd", Version: api.Version}, &sdk.ServerOptions{Instructions: instructions})
+	b.server = sdk.NewServer(&sdk.Implementation{Name: "meshd", Version: api.Version}, &sdk.ServerOptions{Instructions: told})
 	b.addEnvTools()
 	b.addShellTools()
 	b.addTerminalTools()
@@ -136,6 +144,9 @@ func addIn[A interface{ environment() string }](b *bridge, name string, does eff
 		r, err := run(ctx, w, args)
 		if err != nil {
 			return nil, err
+		}
+		if does == destroys {
+			b.meet(ctx, w, r)
 		}
 		inherited := w.Inherited(ctx)
 		for _, t := range inherited[:min(len(inherited), 5)] {

@@ -15,7 +15,8 @@ import (
 
 type (
 	listEnvsArgs struct {
-		Skip number `json:"skip" help:"How many to pass over, to read a long list."`
+		Skip    number `json:"skip" help:"How many to pass over, to read a long list."`
+		Folders flag   `json:"folders" help:"List the user's approved project folders instead, for env_create."`
 	}
 	createArgs struct {
 		Name        text `json:"name" help:"2 to 32 of a-z, 0-9 and -. Default: a generated one."`
@@ -24,6 +25,9 @@ type (
 		Image       text `json:"image" help:"An OCI image. Default: base, which is Debian with Python, Node, git and a C toolchain."`
 		Node        text `json:"node" help:"The host to run it on. Default: the user's own, else the least loaded server."`
 		Team        text `json:"team" help:"Share it with this team. One member at a time can then change it."`
+		Repo        text `json:"repo" help:"A git repository to clone into it, with the user's secret for that host."`
+		Ref         text `json:"ref" help:"The branch, tag or commit of repo to check out."`
+		Folder      text `json:"folder" help:"One of the user's approved folders to copy into it; list_environments lists them."`
 	}
 	updateArgs struct {
 		where
@@ -60,6 +64,9 @@ func (b *bridge) addEnvTools() {
 }
 
 func (b *bridge) listEnvs(ctx context.Context, a *listEnvsArgs) (*reply, error) {
+	if a.Folders {
+		return b.listFolders(ctx)
+	}
 	list, err := b.client.List(ctx, false)
 	if err != nil {
 		return nil, err
@@ -123,16 +130,16 @@ func (r *reply) endpoint(s *api.EnvStatus) *reply {
 }
 
 func (b *bridge) createEnv(ctx context.Context, a *createArgs) (*reply, error) {
-	var warning string
-	status, err := b.client.Create(ctx, &api.CreateRequest{
+	notes := &reply{}
+	status, dir, err := b.client.CreateProject(ctx, &api.CreateRequest{
 		Name: string(a.Name), Description: string(a.Description), Profile: string(a.Profile),
 		Image: string(a.Image), Node: string(a.Node), Team: string(a.Team),
-	}, func(event *api.CreateEvent) { warning += event.GetWarning() })
+	}, client.Seed{Repo: string(a.Repo), Ref: string(a.Ref), Folder: string(a.Folder)}, func(event *api.CreateEvent) { notes.block("note: ", event.GetWarning()) })
 	if err != nil {
 		return nil, err
 	}
 	b.pin(status.GetEnv().GetId())
-	return identify(status).endpoint(status).block("note: ", warning), nil
+	return identify(status).endpoint(status).block("directory: ", dir).block("", string(notes.text)), nil
 }
 
 func updateEnv(ctx context.Context, w *client.Workspace, a *updateArgs) (*reply, error) {

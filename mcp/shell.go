@@ -27,7 +27,7 @@ type (
 		Background  flag   `json:"run_in_background" help:"Return a task_id at once. For servers and long builds."`
 		HeadLines   number `json:"head_lines" help:"Show only this many lines from the start."`
 		TailLines   number `json:"tail_lines" help:"Show only this many lines from the end."`
-		Cwd         text   `json:"cwd" help:"The directory to run in. Default: the user's home."`
+		Cwd         text   `json:"cwd" help:"The directory to run in. Default: the project's, else the user's home."`
 		Stdin       text   `json:"stdin" help:"Text for its standard input, which is otherwise closed."`
 	}
 	taskArgs struct {

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/meshd-project/meshd/mesh/api"
+	"github.com/meshd-project/meshd/mesh/api/fault"
 	"github.com/meshd-project/meshd/mesh/client"
 )
 
@@ -66,8 +67,13 @@ func (b *bridge) session(ctx context.Context, w *client.Workspace, a sessionArgs
 	}
 	s, err := w.Envs.Resolve(ctx, client.Empty)
 	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.terminals[s.GetEnv().GetId()], err
+	id = b.terminals[s.GetEnv().GetId()]
+	b.mu.Unlock()
+	if id == "" && len(others(ctx, w, "")) > 0 {
+		return "", fault.New(fault.TaskNotFound, "this session has no terminal here, and those that there are may be another agent's").
+			Fix("open one with shell_exec and interactive, or give a session_id from shell_list")
+	}
+	return id, err
 }
 
 func screen(out *api.TaskOutput) *reply {

@@ -24,9 +24,11 @@ import (
 	"github.com/meshd-project/meshd/mesh/statedir"
 	"github.com/meshd-project/meshd/mesh/tailnet"
 	"github.com/meshd-project/meshd/node/audit"
+	"github.com/meshd-project/meshd/node/caller"
 	"github.com/meshd-project/meshd/node/config"
 	"github.com/meshd-project/meshd/node/directory"
 	"github.com/meshd-project/meshd/node/enrol"
+	"github.com/meshd-project/meshd/node/folders"
 	"github.com/meshd-project/meshd/node/front"
 	"github.com/meshd-project/meshd/node/holds"
 	"github.com/meshd-project/meshd/node/links"
@@ -182,6 +184,7 @@ func (n *node) serve(ctx context.Context, shutdown func()) error {
 	keeper := secrets.New(n.dir, n.id.Seal, n.router)
 	edge := previews.New(previews.Options{Directory: n.dir, Key: n.id.Seal.Bytes(), Config: n.Config, Tailnet: n.tailnet}, n.router)
 	n.onClose(edge.Close)
+	folders.Register(n.router, n.dir)
 	n.attachRuntime(keeper, edge)
 	if err := edge.Listen(); err != nil {
 		return err
@@ -192,13 +195,15 @@ func (n *node) serve(ctx context.Context, shutdown func()) error {
 		n.serveOn(n.router.ForPeers(), n.links.Listen())
 		n.serveOn(enrol.NewServer(n.dir, n.tailnet), n.links.Host.Listen(p2p.ProtocolEnrol, func(string) bool { return true }))
 		n.links.Host.Serve(n.listener)
+	} else {
+		n.serveOn(n.router.ForPeers(), n.links.ListenRelayed())
 	}
 	if err := n.settle(ctx); err != nil {
 		return err
 	}
 	socket, err := n.listenLocally()
 	if err == nil {
-		n.serveOn(n.router.ForClients(), socket)
+		n.serveOn(n.router.ForClients(), caller.Identify(socket))
 	}
 	return err
 }

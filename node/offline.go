@@ -13,6 +13,7 @@ import (
 	"github.com/meshd-project/meshd/mesh/identity"
 	"github.com/meshd-project/meshd/mesh/statedir"
 	"github.com/meshd-project/meshd/node/directory"
+	"github.com/meshd-project/meshd/node/folders"
 )
 
 // Forget makes a node that is not running a stranger to its mesh. Workspaces'
@@ -22,7 +23,7 @@ func Forget(dir statedir.Dir) error {
 		return err
 	}
 	var errs []error
-	for _, name := range []string{raftDir, directory.ViewFile, keyFile, "selected", removedFile} {
+	for _, name := range []string{raftDir, directory.ViewFile, keyFile, "selected", folders.File, removedFile} {
 		errs = append(errs, os.RemoveAll(dir.Join(name)))
 	}
 	return errors.Join(errs...)

@@ -133,6 +133,14 @@ func (t *txn) runInWorkspaces(cmd *api.Command) error {
 		return t.abortMove(op.AbortMove)
 	case *api.Command_RecoverEnv:
 		return t.recoverEnv(op.RecoverEnv)
+	case *api.Command_SetAuthor:
+		return t.setAuthor(op.SetAuthor)
+	case *api.Command_SetTemplate:
+		return t.setTemplate(op.SetTemplate)
+	case *api.Command_TransferEnv:
+		return t.transferEnv(op.TransferEnv)
+	case *api.Command_GiveLease:
+		return t.giveLease(op.GiveLease)
 	}
 	return fault.New(fault.Unsupported, "this version does not know the command").Fix("upgrade meshd on the hosts")
 }

@@ -19,6 +19,9 @@ const (
 
 const maxHolds = 1024
 
+// ExplicitHold is the id of a member's one hold that outlasts its client, whichever of their machines takes, renews or releases it.
+const ExplicitHold = "explicit"
+
 // Held is the refusal of a member who does not hold a workspace's lease.
 func Held(env *api.Env) error {
 	lease := env.GetLease()

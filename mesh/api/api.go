@@ -203,3 +203,8 @@ const GuestProgram = "/.meshd/meshd-guest"
 
 // SFTPCommand is the guest's subcommand that serves SFTP on stdin and stdout.
 const SFTPCommand = "sftp"
+
+// BlobWriter is an io.Writer that sends each write as a message.
+type BlobWriter func(*Blob) error
+
+func (send BlobWriter) Write(data []byte) (int, error) { return len(data), send(&Blob{Data: data}) }

@@ -3,6 +3,7 @@ package api
 import (
 	"context"
 	"errors"
+	"io"
 	"net"
 	"sync"
 
@@ -138,3 +139,19 @@ type contextStream struct {
 }
 
 func (s contextStream) Context() context.Context { return s.ctx }
+
+// Each calls take for every message of a stream, to its end.
+func Each[M any](stream interface{ Recv() (*M, error) }, take func(*M) error) error {
+	for {
+		message, err := stream.Recv()
+		if errors.Is(err, io.EOF) {
+			return nil
+		}
+		if err == nil {
+			err = take(message)
+		}
+		if err != nil {
+			return err
+		}
+	}
+}

@@ -171,7 +171,7 @@ func (x Egress_Mode) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Egress_Mode.Descriptor instead.
 func (Egress_Mode) EnumDescriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{11, 0}
+	return file_directory_proto_rawDescGZIP(), []int{13, 0}
 }
 
 type TeamChange_Action int32
@@ -224,7 +224,7 @@ func (x TeamChange_Action) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use TeamChange_Action.Descriptor instead.
 func (TeamChange_Action) EnumDescriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{17, 0}
+	return file_directory_proto_rawDescGZIP(), []int{19, 0}
 }
 
 type Member struct {
@@ -232,7 +232,8 @@ type Member struct {
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	Admin bool                   `protobuf:"varint,2,opt,name=admin,proto3" json:"admin,omitempty"`
 	// The member's login on the tailnet, if it is known and theirs alone.
-	Login         string `protobuf:"bytes,3,opt,name=login,proto3" json:"login,omitempty"`
+	Login         string  `protobuf:"bytes,3,opt,name=login,proto3" json:"login,omitempty"`
+	Author        *Author `protobuf:"bytes,4,opt,name=author,proto3" json:"author,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -288,6 +289,66 @@ func (x *Member) GetLogin() string {
 	return ""
 }
 
+func (x *Member) GetAuthor() *Author {
+	if x != nil {
+		return x.Author
+	}
+	return nil
+}
+
+// Author is whom git names in a member's commits.
+type Author struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Email         string                 `protobuf:"bytes,2,opt,name=email,proto3" json:"email,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Author) Reset() {
+	*x = Author{}
+	mi := &file_directory_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Author) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Author) ProtoMessage() {}
+
+func (x *Author) ProtoReflect() protoreflect.Message {
+	mi := &file_directory_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Author.ProtoReflect.Descriptor instead.
+func (*Author) Descriptor() ([]byte, []int) {
+	return file_directory_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Author) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Author) GetEmail() string {
+	if x != nil {
+		return x.Email
+	}
+	return ""
+}
+
 type Node struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The libp2p peer id of the node's key.
@@ -315,7 +376,7 @@ type Node struct {
 
 func (x *Node) Reset() {
 	*x = Node{}
-	mi := &file_directory_proto_msgTypes[1]
+	mi := &file_directory_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -327,7 +388,7 @@ func (x *Node) String() string {
 func (*Node) ProtoMessage() {}
 
 func (x *Node) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[1]
+	mi := &file_directory_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -340,7 +401,7 @@ func (x *Node) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Node.ProtoReflect.Descriptor instead.
 func (*Node) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{1}
+	return file_directory_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Node) GetId() string {
@@ -432,14 +493,15 @@ type Team struct {
 	Name    string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	Members []string               `protobuf:"bytes,2,rep,name=members,proto3" json:"members,omitempty"`
 	// Members who may accept.
-	Invited       []string `protobuf:"bytes,3,rep,name=invited,proto3" json:"invited,omitempty"`
+	Invited       []string  `protobuf:"bytes,3,rep,name=invited,proto3" json:"invited,omitempty"`
+	Template      *Template `protobuf:"bytes,4,opt,name=template,proto3" json:"template,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Team) Reset() {
 	*x = Team{}
-	mi := &file_directory_proto_msgTypes[2]
+	mi := &file_directory_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -451,7 +513,7 @@ func (x *Team) String() string {
 func (*Team) ProtoMessage() {}
 
 func (x *Team) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[2]
+	mi := &file_directory_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -464,7 +526,7 @@ func (x *Team) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Team.ProtoReflect.Descriptor instead.
 func (*Team) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{2}
+	return file_directory_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Team) GetName() string {
@@ -488,6 +550,74 @@ func (x *Team) GetInvited() []string {
 	return nil
 }
 
+func (x *Team) GetTemplate() *Template {
+	if x != nil {
+		return x.Template
+	}
+	return nil
+}
+
+// Template is what a team's new workspaces start from: an image, or a checkpoint of one of its workspaces.
+type Template struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Image         string                 `protobuf:"bytes,1,opt,name=image,proto3" json:"image,omitempty"`
+	Env           string                 `protobuf:"bytes,2,opt,name=env,proto3" json:"env,omitempty"`
+	Checkpoint    string                 `protobuf:"bytes,3,opt,name=checkpoint,proto3" json:"checkpoint,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Template) Reset() {
+	*x = Template{}
+	mi := &file_directory_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Template) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Template) ProtoMessage() {}
+
+func (x *Template) ProtoReflect() protoreflect.Message {
+	mi := &file_directory_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Template.ProtoReflect.Descriptor instead.
+func (*Template) Descriptor() ([]byte, []int) {
+	return file_directory_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Template) GetImage() string {
+	if x != nil {
+		return x.Image
+	}
+	return ""
+}
+
+func (x *Template) GetEnv() string {
+	if x != nil {
+		return x.Env
+	}
+	return ""
+}
+
+func (x *Template) GetCheckpoint() string {
+	if x != nil {
+		return x.Checkpoint
+	}
+	return ""
+}
+
 type Limits struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Cpus          float64                `protobuf:"fixed64,1,opt,name=cpus,proto3" json:"cpus,omitempty"`
@@ -500,7 +630,7 @@ type Limits struct {
 
 func (x *Limits) Reset() {
 	*x = Limits{}
-	mi := &file_directory_proto_msgTypes[3]
+	mi := &file_directory_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -512,7 +642,7 @@ func (x *Limits) String() string {
 func (*Limits) ProtoMessage() {}
 
 func (x *Limits) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[3]
+	mi := &file_directory_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -525,7 +655,7 @@ func (x *Limits) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Limits.ProtoReflect.Descriptor instead.
 func (*Limits) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{3}
+	return file_directory_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Limits) GetCpus() float64 {
@@ -571,7 +701,7 @@ type Profile struct {
 
 func (x *Profile) Reset() {
 	*x = Profile{}
-	mi := &file_directory_proto_msgTypes[4]
+	mi := &file_directory_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -583,7 +713,7 @@ func (x *Profile) String() string {
 func (*Profile) ProtoMessage() {}
 
 func (x *Profile) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[4]
+	mi := &file_directory_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -596,7 +726,7 @@ func (x *Profile) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Profile.ProtoReflect.Descriptor instead.
 func (*Profile) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{4}
+	return file_directory_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Profile) GetName() string {
@@ -652,7 +782,7 @@ type Roster struct {
 
 func (x *Roster) Reset() {
 	*x = Roster{}
-	mi := &file_directory_proto_msgTypes[5]
+	mi := &file_directory_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -664,7 +794,7 @@ func (x *Roster) String() string {
 func (*Roster) ProtoMessage() {}
 
 func (x *Roster) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[5]
+	mi := &file_directory_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -677,7 +807,7 @@ func (x *Roster) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Roster.ProtoReflect.Descriptor instead.
 func (*Roster) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{5}
+	return file_directory_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Roster) GetMeshId() string {
@@ -749,7 +879,7 @@ type Invite struct {
 
 func (x *Invite) Reset() {
 	*x = Invite{}
-	mi := &file_directory_proto_msgTypes[6]
+	mi := &file_directory_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -761,7 +891,7 @@ func (x *Invite) String() string {
 func (*Invite) ProtoMessage() {}
 
 func (x *Invite) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[6]
+	mi := &file_directory_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -774,7 +904,7 @@ func (x *Invite) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Invite.ProtoReflect.Descriptor instead.
 func (*Invite) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{6}
+	return file_directory_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Invite) GetHash() []byte {
@@ -875,7 +1005,7 @@ type Env struct {
 
 func (x *Env) Reset() {
 	*x = Env{}
-	mi := &file_directory_proto_msgTypes[7]
+	mi := &file_directory_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -887,7 +1017,7 @@ func (x *Env) String() string {
 func (*Env) ProtoMessage() {}
 
 func (x *Env) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[7]
+	mi := &file_directory_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -900,7 +1030,7 @@ func (x *Env) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Env.ProtoReflect.Descriptor instead.
 func (*Env) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{7}
+	return file_directory_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Env) GetId() string {
@@ -1056,7 +1186,7 @@ type Replicas struct {
 
 func (x *Replicas) Reset() {
 	*x = Replicas{}
-	mi := &file_directory_proto_msgTypes[8]
+	mi := &file_directory_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1068,7 +1198,7 @@ func (x *Replicas) String() string {
 func (*Replicas) ProtoMessage() {}
 
 func (x *Replicas) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[8]
+	mi := &file_directory_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1081,7 +1211,7 @@ func (x *Replicas) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Replicas.ProtoReflect.Descriptor instead.
 func (*Replicas) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{8}
+	return file_directory_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Replicas) GetCount() uint32 {
@@ -1108,7 +1238,7 @@ type Move struct {
 
 func (x *Move) Reset() {
 	*x = Move{}
-	mi := &file_directory_proto_msgTypes[9]
+	mi := &file_directory_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1120,7 +1250,7 @@ func (x *Move) String() string {
 func (*Move) ProtoMessage() {}
 
 func (x *Move) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[9]
+	mi := &file_directory_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1133,7 +1263,7 @@ func (x *Move) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Move.ProtoReflect.Descriptor instead.
 func (*Move) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{9}
+	return file_directory_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Move) GetId() string {
@@ -1167,7 +1297,7 @@ type Preview struct {
 
 func (x *Preview) Reset() {
 	*x = Preview{}
-	mi := &file_directory_proto_msgTypes[10]
+	mi := &file_directory_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1179,7 +1309,7 @@ func (x *Preview) String() string {
 func (*Preview) ProtoMessage() {}
 
 func (x *Preview) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[10]
+	mi := &file_directory_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1192,7 +1322,7 @@ func (x *Preview) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Preview.ProtoReflect.Descriptor instead.
 func (*Preview) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{10}
+	return file_directory_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Preview) GetPort() uint32 {
@@ -1249,7 +1379,7 @@ type Egress struct {
 
 func (x *Egress) Reset() {
 	*x = Egress{}
-	mi := &file_directory_proto_msgTypes[11]
+	mi := &file_directory_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1261,7 +1391,7 @@ func (x *Egress) String() string {
 func (*Egress) ProtoMessage() {}
 
 func (x *Egress) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[11]
+	mi := &file_directory_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1274,7 +1404,7 @@ func (x *Egress) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Egress.ProtoReflect.Descriptor instead.
 func (*Egress) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{11}
+	return file_directory_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Egress) GetMode() Egress_Mode {
@@ -1313,7 +1443,7 @@ type Secret struct {
 
 func (x *Secret) Reset() {
 	*x = Secret{}
-	mi := &file_directory_proto_msgTypes[12]
+	mi := &file_directory_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1325,7 +1455,7 @@ func (x *Secret) String() string {
 func (*Secret) ProtoMessage() {}
 
 func (x *Secret) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[12]
+	mi := &file_directory_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1338,7 +1468,7 @@ func (x *Secret) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Secret.ProtoReflect.Descriptor instead.
 func (*Secret) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{12}
+	return file_directory_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Secret) GetId() string {
@@ -1412,7 +1542,7 @@ type Lease struct {
 
 func (x *Lease) Reset() {
 	*x = Lease{}
-	mi := &file_directory_proto_msgTypes[13]
+	mi := &file_directory_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1424,7 +1554,7 @@ func (x *Lease) String() string {
 func (*Lease) ProtoMessage() {}
 
 func (x *Lease) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[13]
+	mi := &file_directory_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1437,7 +1567,7 @@ func (x *Lease) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Lease.ProtoReflect.Descriptor instead.
 func (*Lease) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{13}
+	return file_directory_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Lease) GetHolder() string {
@@ -1485,7 +1615,7 @@ type Hold struct {
 
 func (x *Hold) Reset() {
 	*x = Hold{}
-	mi := &file_directory_proto_msgTypes[14]
+	mi := &file_directory_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1497,7 +1627,7 @@ func (x *Hold) String() string {
 func (*Hold) ProtoMessage() {}
 
 func (x *Hold) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[14]
+	mi := &file_directory_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1510,7 +1640,7 @@ func (x *Hold) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Hold.ProtoReflect.Descriptor instead.
 func (*Hold) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{14}
+	return file_directory_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Hold) GetId() string {
@@ -1575,7 +1705,7 @@ type View struct {
 
 func (x *View) Reset() {
 	*x = View{}
-	mi := &file_directory_proto_msgTypes[15]
+	mi := &file_directory_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1587,7 +1717,7 @@ func (x *View) String() string {
 func (*View) ProtoMessage() {}
 
 func (x *View) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[15]
+	mi := &file_directory_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1600,7 +1730,7 @@ func (x *View) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use View.ProtoReflect.Descriptor instead.
 func (*View) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{15}
+	return file_directory_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *View) GetIndex() uint64 {
@@ -1692,6 +1822,10 @@ type Command struct {
 	//	*Command_CommitMove
 	//	*Command_AbortMove
 	//	*Command_RecoverEnv
+	//	*Command_SetAuthor
+	//	*Command_SetTemplate
+	//	*Command_TransferEnv
+	//	*Command_GiveLease
 	Op            isCommand_Op `protobuf_oneof:"op"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1699,7 +1833,7 @@ type Command struct {
 
 func (x *Command) Reset() {
 	*x = Command{}
-	mi := &file_directory_proto_msgTypes[16]
+	mi := &file_directory_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1711,7 +1845,7 @@ func (x *Command) String() string {
 func (*Command) ProtoMessage() {}
 
 func (x *Command) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[16]
+	mi := &file_directory_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1724,7 +1858,7 @@ func (x *Command) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command.ProtoReflect.Descriptor instead.
 func (*Command) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{16}
+	return file_directory_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Command) GetId() string {
@@ -2025,6 +2159,42 @@ func (x *Command) GetRecoverEnv() *Command_MoveStep {
 	return nil
 }
 
+func (x *Command) GetSetAuthor() *Author {
+	if x != nil {
+		if x, ok := x.Op.(*Command_SetAuthor); ok {
+			return x.SetAuthor
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetSetTemplate() *Team {
+	if x != nil {
+		if x, ok := x.Op.(*Command_SetTemplate); ok {
+			return x.SetTemplate
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetTransferEnv() *Handover {
+	if x != nil {
+		if x, ok := x.Op.(*Command_TransferEnv); ok {
+			return x.TransferEnv
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetGiveLease() *Handover {
+	if x != nil {
+		if x, ok := x.Op.(*Command_GiveLease); ok {
+			return x.GiveLease
+		}
+	}
+	return nil
+}
+
 type isCommand_Op interface {
 	isCommand_Op()
 }
@@ -2151,6 +2321,23 @@ type Command_RecoverEnv struct {
 	RecoverEnv *Command_MoveStep `protobuf:"bytes,53,opt,name=recover_env,json=recoverEnv,proto3,oneof"`
 }
 
+type Command_SetAuthor struct {
+	SetAuthor *Author `protobuf:"bytes,60,opt,name=set_author,json=setAuthor,proto3,oneof"`
+}
+
+type Command_SetTemplate struct {
+	// Only its name and template count.
+	SetTemplate *Team `protobuf:"bytes,61,opt,name=set_template,json=setTemplate,proto3,oneof"`
+}
+
+type Command_TransferEnv struct {
+	TransferEnv *Handover `protobuf:"bytes,62,opt,name=transfer_env,json=transferEnv,proto3,oneof"`
+}
+
+type Command_GiveLease struct {
+	GiveLease *Handover `protobuf:"bytes,63,opt,name=give_lease,json=giveLease,proto3,oneof"`
+}
+
 func (*Command_Found_) isCommand_Op() {}
 
 func (*Command_AddInvite) isCommand_Op() {}
@@ -2211,6 +2398,14 @@ func (*Command_AbortMove) isCommand_Op() {}
 
 func (*Command_RecoverEnv) isCommand_Op() {}
 
+func (*Command_SetAuthor) isCommand_Op() {}
+
+func (*Command_SetTemplate) isCommand_Op() {}
+
+func (*Command_TransferEnv) isCommand_Op() {}
+
+func (*Command_GiveLease) isCommand_Op() {}
+
 type TeamChange struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Team          string                 `protobuf:"bytes,1,opt,name=team,proto3" json:"team,omitempty"`
@@ -2222,7 +2417,7 @@ type TeamChange struct {
 
 func (x *TeamChange) Reset() {
 	*x = TeamChange{}
-	mi := &file_directory_proto_msgTypes[17]
+	mi := &file_directory_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2234,7 +2429,7 @@ func (x *TeamChange) String() string {
 func (*TeamChange) ProtoMessage() {}
 
 func (x *TeamChange) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[17]
+	mi := &file_directory_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2247,7 +2442,7 @@ func (x *TeamChange) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TeamChange.ProtoReflect.Descriptor instead.
 func (*TeamChange) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{17}
+	return file_directory_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *TeamChange) GetTeam() string {
@@ -2283,7 +2478,7 @@ type SetNode struct {
 
 func (x *SetNode) Reset() {
 	*x = SetNode{}
-	mi := &file_directory_proto_msgTypes[18]
+	mi := &file_directory_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2295,7 +2490,7 @@ func (x *SetNode) String() string {
 func (*SetNode) ProtoMessage() {}
 
 func (x *SetNode) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[18]
+	mi := &file_directory_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2308,7 +2503,7 @@ func (x *SetNode) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetNode.ProtoReflect.Descriptor instead.
 func (*SetNode) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{18}
+	return file_directory_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *SetNode) GetNode() string {
@@ -2350,7 +2545,7 @@ type Removal struct {
 
 func (x *Removal) Reset() {
 	*x = Removal{}
-	mi := &file_directory_proto_msgTypes[19]
+	mi := &file_directory_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2362,7 +2557,7 @@ func (x *Removal) String() string {
 func (*Removal) ProtoMessage() {}
 
 func (x *Removal) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[19]
+	mi := &file_directory_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2375,7 +2570,7 @@ func (x *Removal) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Removal.ProtoReflect.Descriptor instead.
 func (*Removal) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{19}
+	return file_directory_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Removal) GetName() string {
@@ -2404,7 +2599,7 @@ type Opening struct {
 
 func (x *Opening) Reset() {
 	*x = Opening{}
-	mi := &file_directory_proto_msgTypes[20]
+	mi := &file_directory_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2416,7 +2611,7 @@ func (x *Opening) String() string {
 func (*Opening) ProtoMessage() {}
 
 func (x *Opening) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[20]
+	mi := &file_directory_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2429,7 +2624,7 @@ func (x *Opening) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Opening.ProtoReflect.Descriptor instead.
 func (*Opening) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{20}
+	return file_directory_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Opening) GetNode() string {
@@ -2453,6 +2648,76 @@ func (x *Opening) GetRemove() bool {
 	return false
 }
 
+type Handover struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Env   string                 `protobuf:"bytes,1,opt,name=env,proto3" json:"env,omitempty"`
+	// A member or, for a workspace, a team.
+	To   string `protobuf:"bytes,2,opt,name=to,proto3" json:"to,omitempty"`
+	Team bool   `protobuf:"varint,3,opt,name=team,proto3" json:"team,omitempty"`
+	// For a lease.
+	Ttl           *durationpb.Duration `protobuf:"bytes,4,opt,name=ttl,proto3" json:"ttl,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Handover) Reset() {
+	*x = Handover{}
+	mi := &file_directory_proto_msgTypes[23]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Handover) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Handover) ProtoMessage() {}
+
+func (x *Handover) ProtoReflect() protoreflect.Message {
+	mi := &file_directory_proto_msgTypes[23]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Handover.ProtoReflect.Descriptor instead.
+func (*Handover) Descriptor() ([]byte, []int) {
+	return file_directory_proto_rawDescGZIP(), []int{23}
+}
+
+func (x *Handover) GetEnv() string {
+	if x != nil {
+		return x.Env
+	}
+	return ""
+}
+
+func (x *Handover) GetTo() string {
+	if x != nil {
+		return x.To
+	}
+	return ""
+}
+
+func (x *Handover) GetTeam() bool {
+	if x != nil {
+		return x.Team
+	}
+	return false
+}
+
+func (x *Handover) GetTtl() *durationpb.Duration {
+	if x != nil {
+		return x.Ttl
+	}
+	return nil
+}
+
 // Box is the value, sealed to one node's key.
 type Secret_Box struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -2464,7 +2729,7 @@ type Secret_Box struct {
 
 func (x *Secret_Box) Reset() {
 	*x = Secret_Box{}
-	mi := &file_directory_proto_msgTypes[21]
+	mi := &file_directory_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2476,7 +2741,7 @@ func (x *Secret_Box) String() string {
 func (*Secret_Box) ProtoMessage() {}
 
 func (x *Secret_Box) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[21]
+	mi := &file_directory_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2489,7 +2754,7 @@ func (x *Secret_Box) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Secret_Box.ProtoReflect.Descriptor instead.
 func (*Secret_Box) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{12, 0}
+	return file_directory_proto_rawDescGZIP(), []int{14, 0}
 }
 
 func (x *Secret_Box) GetNode() string {
@@ -2516,7 +2781,7 @@ type Command_MoveStep struct {
 
 func (x *Command_MoveStep) Reset() {
 	*x = Command_MoveStep{}
-	mi := &file_directory_proto_msgTypes[22]
+	mi := &file_directory_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2528,7 +2793,7 @@ func (x *Command_MoveStep) String() string {
 func (*Command_MoveStep) ProtoMessage() {}
 
 func (x *Command_MoveStep) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[22]
+	mi := &file_directory_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2541,7 +2806,7 @@ func (x *Command_MoveStep) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command_MoveStep.ProtoReflect.Descriptor instead.
 func (*Command_MoveStep) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{16, 0}
+	return file_directory_proto_rawDescGZIP(), []int{18, 0}
 }
 
 func (x *Command_MoveStep) GetEnv() string {
@@ -2570,7 +2835,7 @@ type Command_PreviewChange struct {
 
 func (x *Command_PreviewChange) Reset() {
 	*x = Command_PreviewChange{}
-	mi := &file_directory_proto_msgTypes[23]
+	mi := &file_directory_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2582,7 +2847,7 @@ func (x *Command_PreviewChange) String() string {
 func (*Command_PreviewChange) ProtoMessage() {}
 
 func (x *Command_PreviewChange) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[23]
+	mi := &file_directory_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2595,7 +2860,7 @@ func (x *Command_PreviewChange) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command_PreviewChange.ProtoReflect.Descriptor instead.
 func (*Command_PreviewChange) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{16, 1}
+	return file_directory_proto_rawDescGZIP(), []int{18, 1}
 }
 
 func (x *Command_PreviewChange) GetEnv() string {
@@ -2636,7 +2901,7 @@ type Command_SetEgress struct {
 
 func (x *Command_SetEgress) Reset() {
 	*x = Command_SetEgress{}
-	mi := &file_directory_proto_msgTypes[24]
+	mi := &file_directory_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2648,7 +2913,7 @@ func (x *Command_SetEgress) String() string {
 func (*Command_SetEgress) ProtoMessage() {}
 
 func (x *Command_SetEgress) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[24]
+	mi := &file_directory_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2661,7 +2926,7 @@ func (x *Command_SetEgress) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command_SetEgress.ProtoReflect.Descriptor instead.
 func (*Command_SetEgress) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{16, 2}
+	return file_directory_proto_rawDescGZIP(), []int{18, 2}
 }
 
 func (x *Command_SetEgress) GetEnv() string {
@@ -2690,7 +2955,7 @@ type Command_Found struct {
 
 func (x *Command_Found) Reset() {
 	*x = Command_Found{}
-	mi := &file_directory_proto_msgTypes[25]
+	mi := &file_directory_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2702,7 +2967,7 @@ func (x *Command_Found) String() string {
 func (*Command_Found) ProtoMessage() {}
 
 func (x *Command_Found) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[25]
+	mi := &file_directory_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2715,7 +2980,7 @@ func (x *Command_Found) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command_Found.ProtoReflect.Descriptor instead.
 func (*Command_Found) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{16, 3}
+	return file_directory_proto_rawDescGZIP(), []int{18, 3}
 }
 
 func (x *Command_Found) GetMeshId() string {
@@ -2760,7 +3025,7 @@ type Command_Enrol struct {
 
 func (x *Command_Enrol) Reset() {
 	*x = Command_Enrol{}
-	mi := &file_directory_proto_msgTypes[26]
+	mi := &file_directory_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2772,7 +3037,7 @@ func (x *Command_Enrol) String() string {
 func (*Command_Enrol) ProtoMessage() {}
 
 func (x *Command_Enrol) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[26]
+	mi := &file_directory_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2785,7 +3050,7 @@ func (x *Command_Enrol) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command_Enrol.ProtoReflect.Descriptor instead.
 func (*Command_Enrol) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{16, 4}
+	return file_directory_proto_rawDescGZIP(), []int{18, 4}
 }
 
 func (x *Command_Enrol) GetInviteHash() []byte {
@@ -2828,7 +3093,7 @@ type Command_RegisterEnv struct {
 
 func (x *Command_RegisterEnv) Reset() {
 	*x = Command_RegisterEnv{}
-	mi := &file_directory_proto_msgTypes[27]
+	mi := &file_directory_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2840,7 +3105,7 @@ func (x *Command_RegisterEnv) String() string {
 func (*Command_RegisterEnv) ProtoMessage() {}
 
 func (x *Command_RegisterEnv) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[27]
+	mi := &file_directory_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2853,7 +3118,7 @@ func (x *Command_RegisterEnv) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command_RegisterEnv.ProtoReflect.Descriptor instead.
 func (*Command_RegisterEnv) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{16, 5}
+	return file_directory_proto_rawDescGZIP(), []int{18, 5}
 }
 
 func (x *Command_RegisterEnv) GetEnv() *Env {
@@ -2882,7 +3147,7 @@ type Command_EditEnv struct {
 
 func (x *Command_EditEnv) Reset() {
 	*x = Command_EditEnv{}
-	mi := &file_directory_proto_msgTypes[28]
+	mi := &file_directory_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2894,7 +3159,7 @@ func (x *Command_EditEnv) String() string {
 func (*Command_EditEnv) ProtoMessage() {}
 
 func (x *Command_EditEnv) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[28]
+	mi := &file_directory_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2907,7 +3172,7 @@ func (x *Command_EditEnv) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command_EditEnv.ProtoReflect.Descriptor instead.
 func (*Command_EditEnv) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{16, 6}
+	return file_directory_proto_rawDescGZIP(), []int{18, 6}
 }
 
 func (x *Command_EditEnv) GetId() string {
@@ -2948,7 +3213,7 @@ type Command_DeleteEnv struct {
 
 func (x *Command_DeleteEnv) Reset() {
 	*x = Command_DeleteEnv{}
-	mi := &file_directory_proto_msgTypes[29]
+	mi := &file_directory_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2960,7 +3225,7 @@ func (x *Command_DeleteEnv) String() string {
 func (*Command_DeleteEnv) ProtoMessage() {}
 
 func (x *Command_DeleteEnv) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[29]
+	mi := &file_directory_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2973,7 +3238,7 @@ func (x *Command_DeleteEnv) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command_DeleteEnv.ProtoReflect.Descriptor instead.
 func (*Command_DeleteEnv) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{16, 7}
+	return file_directory_proto_rawDescGZIP(), []int{18, 7}
 }
 
 func (x *Command_DeleteEnv) GetId() string {
@@ -3001,7 +3266,7 @@ type Command_ForgetEnv struct {
 
 func (x *Command_ForgetEnv) Reset() {
 	*x = Command_ForgetEnv{}
-	mi := &file_directory_proto_msgTypes[30]
+	mi := &file_directory_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3013,7 +3278,7 @@ func (x *Command_ForgetEnv) String() string {
 func (*Command_ForgetEnv) ProtoMessage() {}
 
 func (x *Command_ForgetEnv) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[30]
+	mi := &file_directory_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3026,7 +3291,7 @@ func (x *Command_ForgetEnv) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command_ForgetEnv.ProtoReflect.Descriptor instead.
 func (*Command_ForgetEnv) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{16, 8}
+	return file_directory_proto_rawDescGZIP(), []int{18, 8}
 }
 
 func (x *Command_ForgetEnv) GetId() string {
@@ -3052,7 +3317,7 @@ type Command_EnvId struct {
 
 func (x *Command_EnvId) Reset() {
 	*x = Command_EnvId{}
-	mi := &file_directory_proto_msgTypes[31]
+	mi := &file_directory_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3064,7 +3329,7 @@ func (x *Command_EnvId) String() string {
 func (*Command_EnvId) ProtoMessage() {}
 
 func (x *Command_EnvId) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[31]
+	mi := &file_directory_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3077,7 +3342,7 @@ func (x *Command_EnvId) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command_EnvId.ProtoReflect.Descriptor instead.
 func (*Command_EnvId) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{16, 9}
+	return file_directory_proto_rawDescGZIP(), []int{18, 9}
 }
 
 func (x *Command_EnvId) GetId() string {
@@ -3100,7 +3365,7 @@ type Command_HoldChange struct {
 
 func (x *Command_HoldChange) Reset() {
 	*x = Command_HoldChange{}
-	mi := &file_directory_proto_msgTypes[32]
+	mi := &file_directory_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3112,7 +3377,7 @@ func (x *Command_HoldChange) String() string {
 func (*Command_HoldChange) ProtoMessage() {}
 
 func (x *Command_HoldChange) ProtoReflect() protoreflect.Message {
-	mi := &file_directory_proto_msgTypes[32]
+	mi := &file_directory_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3125,7 +3390,7 @@ func (x *Command_HoldChange) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Command_HoldChange.ProtoReflect.Descriptor instead.
 func (*Command_HoldChange) Descriptor() ([]byte, []int) {
-	return file_directory_proto_rawDescGZIP(), []int{16, 10}
+	return file_directory_proto_rawDescGZIP(), []int{18, 10}
 }
 
 func (x *Command_HoldChange) GetEnv() string {
@@ -3160,11 +3425,15 @@ var File_directory_proto protoreflect.FileDescriptor
 
 const file_directory_proto_rawDesc = "" +
 	"\n" +
-	"\x0fdirectory.proto\x12\bmeshd.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"H\n" +
+	"\x0fdirectory.proto\x12\bmeshd.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"r\n" +
 	"\x06Member\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05admin\x18\x02 \x01(\bR\x05admin\x12\x14\n" +
-	"\x05login\x18\x03 \x01(\tR\x05login\"\xb8\x02\n" +
+	"\x05login\x18\x03 \x01(\tR\x05login\x12(\n" +
+	"\x06author\x18\x04 \x01(\v2\x10.meshd.v1.AuthorR\x06author\"2\n" +
+	"\x06Author\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
+	"\x05email\x18\x02 \x01(\tR\x05email\"\xb8\x02\n" +
 	"\x04Node\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x16\n" +
@@ -3178,11 +3447,18 @@ const file_directory_proto_rawDesc = "" +
 	"\x0epreview_origin\x18\n" +
 	" \x01(\tR\rpreviewOrigin\x12\x16\n" +
 	"\x06opened\x18\v \x03(\tR\x06opened\x12\x18\n" +
-	"\adrained\x18\f \x01(\bR\adrained\"N\n" +
+	"\adrained\x18\f \x01(\bR\adrained\"~\n" +
 	"\x04Team\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\amembers\x18\x02 \x03(\tR\amembers\x12\x18\n" +
-	"\ainvited\x18\x03 \x03(\tR\ainvited\"|\n" +
+	"\ainvited\x18\x03 \x03(\tR\ainvited\x12.\n" +
+	"\btemplate\x18\x04 \x01(\v2\x12.meshd.v1.TemplateR\btemplate\"R\n" +
+	"\bTemplate\x12\x14\n" +
+	"\x05image\x18\x01 \x01(\tR\x05image\x12\x10\n" +
+	"\x03env\x18\x02 \x01(\tR\x03env\x12\x1e\n" +
+	"\n" +
+	"checkpoint\x18\x03 \x01(\tR\n" +
+	"checkpoint\"|\n" +
 	"\x06Limits\x12\x12\n" +
 	"\x04cpus\x18\x01 \x01(\x01R\x04cpus\x12!\n" +
 	"\fmemory_bytes\x18\x02 \x01(\x03R\vmemoryBytes\x12\x1d\n" +
@@ -3293,7 +3569,7 @@ const file_directory_proto_rawDesc = "" +
 	"\fremoved_envs\x18\x04 \x03(\tR\vremovedEnvs\x12*\n" +
 	"\ainvites\x18\x05 \x03(\v2\x10.meshd.v1.InviteR\ainvites\x12'\n" +
 	"\x0frecent_commands\x18\x06 \x03(\tR\x0erecentCommands\x12*\n" +
-	"\asecrets\x18\a \x03(\v2\x10.meshd.v1.SecretR\asecrets\"\xeb\x15\n" +
+	"\asecrets\x18\a \x03(\v2\x10.meshd.v1.SecretR\asecrets\"\xc1\x17\n" +
 	"\aCommand\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x16\n" +
@@ -3341,7 +3617,13 @@ const file_directory_proto_rawDesc = "" +
 	"\n" +
 	"abort_move\x184 \x01(\v2\x1a.meshd.v1.Command.MoveStepH\x00R\tabortMove\x12=\n" +
 	"\vrecover_env\x185 \x01(\v2\x1a.meshd.v1.Command.MoveStepH\x00R\n" +
-	"recoverEnv\x1a@\n" +
+	"recoverEnv\x121\n" +
+	"\n" +
+	"set_author\x18< \x01(\v2\x10.meshd.v1.AuthorH\x00R\tsetAuthor\x123\n" +
+	"\fset_template\x18= \x01(\v2\x0e.meshd.v1.TeamH\x00R\vsetTemplate\x127\n" +
+	"\ftransfer_env\x18> \x01(\v2\x12.meshd.v1.HandoverH\x00R\vtransferEnv\x123\n" +
+	"\n" +
+	"give_lease\x18? \x01(\v2\x12.meshd.v1.HandoverH\x00R\tgiveLease\x1a@\n" +
 	"\bMoveStep\x12\x10\n" +
 	"\x03env\x18\x01 \x01(\tR\x03env\x12\"\n" +
 	"\x04move\x18\x02 \x01(\v2\x0e.meshd.v1.MoveR\x04move\x1a\x81\x01\n" +
@@ -3415,7 +3697,12 @@ const file_directory_proto_rawDesc = "" +
 	"\aOpening\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\"\n" +
 	"\fdestinations\x18\x02 \x03(\tR\fdestinations\x12\x16\n" +
-	"\x06remove\x18\x03 \x01(\bR\x06remove*M\n" +
+	"\x06remove\x18\x03 \x01(\bR\x06remove\"m\n" +
+	"\bHandover\x12\x10\n" +
+	"\x03env\x18\x01 \x01(\tR\x03env\x12\x0e\n" +
+	"\x02to\x18\x02 \x01(\tR\x02to\x12\x12\n" +
+	"\x04team\x18\x03 \x01(\bR\x04team\x12+\n" +
+	"\x03ttl\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x03ttl*M\n" +
 	"\x04Role\x12\x14\n" +
 	"\x10ROLE_UNSPECIFIED\x10\x00\x12\x0f\n" +
 	"\vROLE_DEVICE\x10\x01\x12\r\n" +
@@ -3439,121 +3726,131 @@ func file_directory_proto_rawDescGZIP() []byte {
 }
 
 var file_directory_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_directory_proto_msgTypes = make([]protoimpl.MessageInfo, 33)
+var file_directory_proto_msgTypes = make([]protoimpl.MessageInfo, 36)
 var file_directory_proto_goTypes = []any{
 	(Role)(0),                     // 0: meshd.v1.Role
 	(Audience)(0),                 // 1: meshd.v1.Audience
 	(Egress_Mode)(0),              // 2: meshd.v1.Egress.Mode
 	(TeamChange_Action)(0),        // 3: meshd.v1.TeamChange.Action
 	(*Member)(nil),                // 4: meshd.v1.Member
-	(*Node)(nil),                  // 5: meshd.v1.Node
-	(*Team)(nil),                  // 6: meshd.v1.Team
-	(*Limits)(nil),                // 7: meshd.v1.Limits
-	(*Profile)(nil),               // 8: meshd.v1.Profile
-	(*Roster)(nil),                // 9: meshd.v1.Roster
-	(*Invite)(nil),                // 10: meshd.v1.Invite
-	(*Env)(nil),                   // 11: meshd.v1.Env
-	(*Replicas)(nil),              // 12: meshd.v1.Replicas
-	(*Move)(nil),                  // 13: meshd.v1.Move
-	(*Preview)(nil),               // 14: meshd.v1.Preview
-	(*Egress)(nil),                // 15: meshd.v1.Egress
-	(*Secret)(nil),                // 16: meshd.v1.Secret
-	(*Lease)(nil),                 // 17: meshd.v1.Lease
-	(*Hold)(nil),                  // 18: meshd.v1.Hold
-	(*View)(nil),                  // 19: meshd.v1.View
-	(*Command)(nil),               // 20: meshd.v1.Command
-	(*TeamChange)(nil),            // 21: meshd.v1.TeamChange
-	(*SetNode)(nil),               // 22: meshd.v1.SetNode
-	(*Removal)(nil),               // 23: meshd.v1.Removal
-	(*Opening)(nil),               // 24: meshd.v1.Opening
-	(*Secret_Box)(nil),            // 25: meshd.v1.Secret.Box
-	(*Command_MoveStep)(nil),      // 26: meshd.v1.Command.MoveStep
-	(*Command_PreviewChange)(nil), // 27: meshd.v1.Command.PreviewChange
-	(*Command_SetEgress)(nil),     // 28: meshd.v1.Command.SetEgress
-	(*Command_Found)(nil),         // 29: meshd.v1.Command.Found
-	(*Command_Enrol)(nil),         // 30: meshd.v1.Command.Enrol
-	(*Command_RegisterEnv)(nil),   // 31: meshd.v1.Command.RegisterEnv
-	(*Command_EditEnv)(nil),       // 32: meshd.v1.Command.EditEnv
-	(*Command_DeleteEnv)(nil),     // 33: meshd.v1.Command.DeleteEnv
-	(*Command_ForgetEnv)(nil),     // 34: meshd.v1.Command.ForgetEnv
-	(*Command_EnvId)(nil),         // 35: meshd.v1.Command.EnvId
-	(*Command_HoldChange)(nil),    // 36: meshd.v1.Command.HoldChange
-	(*durationpb.Duration)(nil),   // 37: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 38: google.protobuf.Timestamp
+	(*Author)(nil),                // 5: meshd.v1.Author
+	(*Node)(nil),                  // 6: meshd.v1.Node
+	(*Team)(nil),                  // 7: meshd.v1.Team
+	(*Template)(nil),              // 8: meshd.v1.Template
+	(*Limits)(nil),                // 9: meshd.v1.Limits
+	(*Profile)(nil),               // 10: meshd.v1.Profile
+	(*Roster)(nil),                // 11: meshd.v1.Roster
+	(*Invite)(nil),                // 12: meshd.v1.Invite
+	(*Env)(nil),                   // 13: meshd.v1.Env
+	(*Replicas)(nil),              // 14: meshd.v1.Replicas
+	(*Move)(nil),                  // 15: meshd.v1.Move
+	(*Preview)(nil),               // 16: meshd.v1.Preview
+	(*Egress)(nil),                // 17: meshd.v1.Egress
+	(*Secret)(nil),                // 18: meshd.v1.Secret
+	(*Lease)(nil),                 // 19: meshd.v1.Lease
+	(*Hold)(nil),                  // 20: meshd.v1.Hold
+	(*View)(nil),                  // 21: meshd.v1.View
+	(*Command)(nil),               // 22: meshd.v1.Command
+	(*TeamChange)(nil),            // 23: meshd.v1.TeamChange
+	(*SetNode)(nil),               // 24: meshd.v1.SetNode
+	(*Removal)(nil),               // 25: meshd.v1.Removal
+	(*Opening)(nil),               // 26: meshd.v1.Opening
+	(*Handover)(nil),              // 27: meshd.v1.Handover
+	(*Secret_Box)(nil),            // 28: meshd.v1.Secret.Box
+	(*Command_MoveStep)(nil),      // 29: meshd.v1.Command.MoveStep
+	(*Command_PreviewChange)(nil), // 30: meshd.v1.Command.PreviewChange
+	(*Command_SetEgress)(nil),     // 31: meshd.v1.Command.SetEgress
+	(*Command_Found)(nil),         // 32: meshd.v1.Command.Found
+	(*Command_Enrol)(nil),         // 33: meshd.v1.Command.Enrol
+	(*Command_RegisterEnv)(nil),   // 34: meshd.v1.Command.RegisterEnv
+	(*Command_EditEnv)(nil),       // 35: meshd.v1.Command.EditEnv
+	(*Command_DeleteEnv)(nil),     // 36: meshd.v1.Command.DeleteEnv
+	(*Command_ForgetEnv)(nil),     // 37: meshd.v1.Command.ForgetEnv
+	(*Command_EnvId)(nil),         // 38: meshd.v1.Command.EnvId
+	(*Command_HoldChange)(nil),    // 39: meshd.v1.Command.HoldChange
+	(*durationpb.Duration)(nil),   // 40: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 41: google.protobuf.Timestamp
 }
 var file_directory_proto_depIdxs = []int32{
-	0,  // 0: meshd.v1.Node.role:type_name -> meshd.v1.Role
-	7,  // 1: meshd.v1.Profile.limits:type_name -> meshd.v1.Limits
-	37, // 2: meshd.v1.Profile.idle:type_name -> google.protobuf.Duration
-	4,  // 3: meshd.v1.Roster.members:type_name -> meshd.v1.Member
-	5,  // 4: meshd.v1.Roster.nodes:type_name -> meshd.v1.Node
-	6,  // 5: meshd.v1.Roster.teams:type_name -> meshd.v1.Team
-	8,  // 6: meshd.v1.Roster.profiles:type_name -> meshd.v1.Profile
-	38, // 7: meshd.v1.Invite.expires_at:type_name -> google.protobuf.Timestamp
-	38, // 8: meshd.v1.Env.created_at:type_name -> google.protobuf.Timestamp
-	38, // 9: meshd.v1.Env.deleted_at:type_name -> google.protobuf.Timestamp
-	17, // 10: meshd.v1.Env.lease:type_name -> meshd.v1.Lease
-	14, // 11: meshd.v1.Env.previews:type_name -> meshd.v1.Preview
-	15, // 12: meshd.v1.Env.egress:type_name -> meshd.v1.Egress
-	12, // 13: meshd.v1.Env.replicas:type_name -> meshd.v1.Replicas
-	13, // 14: meshd.v1.Env.move:type_name -> meshd.v1.Move
-	13, // 15: meshd.v1.Env.former:type_name -> meshd.v1.Move
-	1,  // 16: meshd.v1.Preview.to:type_name -> meshd.v1.Audience
-	2,  // 17: meshd.v1.Egress.mode:type_name -> meshd.v1.Egress.Mode
-	25, // 18: meshd.v1.Secret.boxes:type_name -> meshd.v1.Secret.Box
-	18, // 19: meshd.v1.Lease.holds:type_name -> meshd.v1.Hold
-	18, // 20: meshd.v1.Lease.waiting:type_name -> meshd.v1.Hold
-	37, // 21: meshd.v1.Hold.ttl:type_name -> google.protobuf.Duration
-	38, // 22: meshd.v1.Hold.expires_at:type_name -> google.protobuf.Timestamp
-	9,  // 23: meshd.v1.View.roster:type_name -> meshd.v1.Roster
-	11, // 24: meshd.v1.View.envs:type_name -> meshd.v1.Env
-	10, // 25: meshd.v1.View.invites:type_name -> meshd.v1.Invite
-	16, // 26: meshd.v1.View.secrets:type_name -> meshd.v1.Secret
-	38, // 27: meshd.v1.Command.time:type_name -> google.protobuf.Timestamp
-	29, // 28: meshd.v1.Command.found:type_name -> meshd.v1.Command.Found
-	10, // 29: meshd.v1.Command.add_invite:type_name -> meshd.v1.Invite
-	30, // 30: meshd.v1.Command.enrol:type_name -> meshd.v1.Command.Enrol
-	5,  // 31: meshd.v1.Command.announce:type_name -> meshd.v1.Node
-	6,  // 32: meshd.v1.Command.create_team:type_name -> meshd.v1.Team
-	8,  // 33: meshd.v1.Command.set_profile:type_name -> meshd.v1.Profile
-	21, // 34: meshd.v1.Command.change_team:type_name -> meshd.v1.TeamChange
-	22, // 35: meshd.v1.Command.set_node:type_name -> meshd.v1.SetNode
-	23, // 36: meshd.v1.Command.remove_node:type_name -> meshd.v1.Removal
-	23, // 37: meshd.v1.Command.remove_member:type_name -> meshd.v1.Removal
-	31, // 38: meshd.v1.Command.register_env:type_name -> meshd.v1.Command.RegisterEnv
-	32, // 39: meshd.v1.Command.edit_env:type_name -> meshd.v1.Command.EditEnv
-	33, // 40: meshd.v1.Command.delete_env:type_name -> meshd.v1.Command.DeleteEnv
-	35, // 41: meshd.v1.Command.undelete_env:type_name -> meshd.v1.Command.EnvId
-	34, // 42: meshd.v1.Command.forget_env:type_name -> meshd.v1.Command.ForgetEnv
-	36, // 43: meshd.v1.Command.acquire:type_name -> meshd.v1.Command.HoldChange
-	36, // 44: meshd.v1.Command.renew:type_name -> meshd.v1.Command.HoldChange
-	36, // 45: meshd.v1.Command.release:type_name -> meshd.v1.Command.HoldChange
-	36, // 46: meshd.v1.Command.expire:type_name -> meshd.v1.Command.HoldChange
-	27, // 47: meshd.v1.Command.change_preview:type_name -> meshd.v1.Command.PreviewChange
-	28, // 48: meshd.v1.Command.set_egress:type_name -> meshd.v1.Command.SetEgress
-	24, // 49: meshd.v1.Command.open:type_name -> meshd.v1.Opening
-	16, // 50: meshd.v1.Command.set_secret:type_name -> meshd.v1.Secret
-	16, // 51: meshd.v1.Command.share_secret:type_name -> meshd.v1.Secret
-	16, // 52: meshd.v1.Command.remove_secret:type_name -> meshd.v1.Secret
-	26, // 53: meshd.v1.Command.begin_move:type_name -> meshd.v1.Command.MoveStep
-	26, // 54: meshd.v1.Command.commit_move:type_name -> meshd.v1.Command.MoveStep
-	26, // 55: meshd.v1.Command.abort_move:type_name -> meshd.v1.Command.MoveStep
-	26, // 56: meshd.v1.Command.recover_env:type_name -> meshd.v1.Command.MoveStep
-	3,  // 57: meshd.v1.TeamChange.action:type_name -> meshd.v1.TeamChange.Action
-	13, // 58: meshd.v1.Command.MoveStep.move:type_name -> meshd.v1.Move
-	14, // 59: meshd.v1.Command.PreviewChange.preview:type_name -> meshd.v1.Preview
-	15, // 60: meshd.v1.Command.SetEgress.egress:type_name -> meshd.v1.Egress
-	5,  // 61: meshd.v1.Command.Found.node:type_name -> meshd.v1.Node
-	8,  // 62: meshd.v1.Command.Found.profiles:type_name -> meshd.v1.Profile
-	5,  // 63: meshd.v1.Command.Enrol.node:type_name -> meshd.v1.Node
-	11, // 64: meshd.v1.Command.RegisterEnv.env:type_name -> meshd.v1.Env
-	12, // 65: meshd.v1.Command.EditEnv.replicas:type_name -> meshd.v1.Replicas
-	18, // 66: meshd.v1.Command.HoldChange.hold:type_name -> meshd.v1.Hold
-	67, // [67:67] is the sub-list for method output_type
-	67, // [67:67] is the sub-list for method input_type
-	67, // [67:67] is the sub-list for extension type_name
-	67, // [67:67] is the sub-list for extension extendee
-	0,  // [0:67] is the sub-list for field type_name
+	5,  // 0: meshd.v1.Member.author:type_name -> meshd.v1.Author
+	0,  // 1: meshd.v1.Node.role:type_name -> meshd.v1.Role
+	8,  // 2: meshd.v1.Team.template:type_name -> meshd.v1.Template
+	9,  // 3: meshd.v1.Profile.limits:type_name -> meshd.v1.Limits
+	40, // 4: meshd.v1.Profile.idle:type_name -> google.protobuf.Duration
+	4,  // 5: meshd.v1.Roster.members:type_name -> meshd.v1.Member
+	6,  // 6: meshd.v1.Roster.nodes:type_name -> meshd.v1.Node
+	7,  // 7: meshd.v1.Roster.teams:type_name -> meshd.v1.Team
+	10, // 8: meshd.v1.Roster.profiles:type_name -> meshd.v1.Profile
+	41, // 9: meshd.v1.Invite.expires_at:type_name -> google.protobuf.Timestamp
+	41, // 10: meshd.v1.Env.created_at:type_name -> google.protobuf.Timestamp
+	41, // 11: meshd.v1.Env.deleted_at:type_name -> google.protobuf.Timestamp
+	19, // 12: meshd.v1.Env.lease:type_name -> meshd.v1.Lease
+	16, // 13: meshd.v1.Env.previews:type_name -> meshd.v1.Preview
+	17, // 14: meshd.v1.Env.egress:type_name -> meshd.v1.Egress
+	14, // 15: meshd.v1.Env.replicas:type_name -> meshd.v1.Replicas
+	15, // 16: meshd.v1.Env.move:type_name -> meshd.v1.Move
+	15, // 17: meshd.v1.Env.former:type_name -> meshd.v1.Move
+	1,  // 18: meshd.v1.Preview.to:type_name -> meshd.v1.Audience
+	2,  // 19: meshd.v1.Egress.mode:type_name -> meshd.v1.Egress.Mode
+	28, // 20: meshd.v1.Secret.boxes:type_name -> meshd.v1.Secret.Box
+	20, // 21: meshd.v1.Lease.holds:type_name -> meshd.v1.Hold
+	20, // 22: meshd.v1.Lease.waiting:type_name -> meshd.v1.Hold
+	40, // 23: meshd.v1.Hold.ttl:type_name -> google.protobuf.Duration
+	41, // 24: meshd.v1.Hold.expires_at:type_name -> google.protobuf.Timestamp
+	11, // 25: meshd.v1.View.roster:type_name -> meshd.v1.Roster
+	13, // 26: meshd.v1.View.envs:type_name -> meshd.v1.Env
+	12, // 27: meshd.v1.View.invites:type_name -> meshd.v1.Invite
+	18, // 28: meshd.v1.View.secrets:type_name -> meshd.v1.Secret
+	41, // 29: meshd.v1.Command.time:type_name -> google.protobuf.Timestamp
+	32, // 30: meshd.v1.Command.found:type_name -> meshd.v1.Command.Found
+	12, // 31: meshd.v1.Command.add_invite:type_name -> meshd.v1.Invite
+	33, // 32: meshd.v1.Command.enrol:type_name -> meshd.v1.Command.Enrol
+	6,  // 33: meshd.v1.Command.announce:type_name -> meshd.v1.Node
+	7,  // 34: meshd.v1.Command.create_team:type_name -> meshd.v1.Team
+	10, // 35: meshd.v1.Command.set_profile:type_name -> meshd.v1.Profile
+	23, // 36: meshd.v1.Command.change_team:type_name -> meshd.v1.TeamChange
+	24, // 37: meshd.v1.Command.set_node:type_name -> meshd.v1.SetNode
+	25, // 38: meshd.v1.Command.remove_node:type_name -> meshd.v1.Removal
+	25, // 39: meshd.v1.Command.remove_member:type_name -> meshd.v1.Removal
+	34, // 40: meshd.v1.Command.register_env:type_name -> meshd.v1.Command.RegisterEnv
+	35, // 41: meshd.v1.Command.edit_env:type_name -> meshd.v1.Command.EditEnv
+	36, // 42: meshd.v1.Command.delete_env:type_name -> meshd.v1.Command.DeleteEnv
+	38, // 43: meshd.v1.Command.undelete_env:type_name -> meshd.v1.Command.EnvId
+	37, // 44: meshd.v1.Command.forget_env:type_name -> meshd.v1.Command.ForgetEnv
+	39, // 45: meshd.v1.Command.acquire:type_name -> meshd.v1.Command.HoldChange
+	39, // 46: meshd.v1.Command.renew:type_name -> meshd.v1.Command.HoldChange
+	39, // 47: meshd.v1.Command.release:type_name -> meshd.v1.Command.HoldChange
+	39, // 48: meshd.v1.Command.expire:type_name -> meshd.v1.Command.HoldChange
+	30, // 49: meshd.v1.Command.change_preview:type_name -> meshd.v1.Command.PreviewChange
+	31, // 50: meshd.v1.Command.set_egress:type_name -> meshd.v1.Command.SetEgress
+	26, // 51: meshd.v1.Command.open:type_name -> meshd.v1.Opening
+	18, // 52: meshd.v1.Command.set_secret:type_name -> meshd.v1.Secret
+	18, // 53: meshd.v1.Command.share_secret:type_name -> meshd.v1.Secret
+	18, // 54: meshd.v1.Command.remove_secret:type_name -> meshd.v1.Secret
+	29, // 55: meshd.v1.Command.begin_move:type_name -> meshd.v1.Command.MoveStep
+	29, // 56: meshd.v1.Command.commit_move:type_name -> meshd.v1.Command.MoveStep
+	29, // 57: meshd.v1.Command.abort_move:type_name -> meshd.v1.Command.MoveStep
+	29, // 58: meshd.v1.Command.recover_env:type_name -> meshd.v1.Command.MoveStep
+	5,  // 59: meshd.v1.Command.set_author:type_name -> meshd.v1.Author
+	7,  // 60: meshd.v1.Command.set_template:type_name -> meshd.v1.Team
+	27, // 61: meshd.v1.Command.transfer_env:type_name -> meshd.v1.Handover
+	27, // 62: meshd.v1.Command.give_lease:type_name -> meshd.v1.Handover
+	3,  // 63: meshd.v1.TeamChange.action:type_name -> meshd.v1.TeamChange.Action
+	40, // 64: meshd.v1.Handover.ttl:type_name -> google.protobuf.Duration
+	15, // 65: meshd.v1.Command.MoveStep.move:type_name -> meshd.v1.Move
+	16, // 66: meshd.v1.Command.PreviewChange.preview:type_name -> meshd.v1.Preview
+	17, // 67: meshd.v1.Command.SetEgress.egress:type_name -> meshd.v1.Egress
+	6,  // 68: meshd.v1.Command.Found.node:type_name -> meshd.v1.Node
+	10, // 69: meshd.v1.Command.Found.profiles:type_name -> meshd.v1.Profile
+	6,  // 70: meshd.v1.Command.Enrol.node:type_name -> meshd.v1.Node
+	13, // 71: meshd.v1.Command.RegisterEnv.env:type_name -> meshd.v1.Env
+	14, // 72: meshd.v1.Command.EditEnv.replicas:type_name -> meshd.v1.Replicas
+	20, // 73: meshd.v1.Command.HoldChange.hold:type_name -> meshd.v1.Hold
+	74, // [74:74] is the sub-list for method output_type
+	74, // [74:74] is the sub-list for method input_type
+	74, // [74:74] is the sub-list for extension type_name
+	74, // [74:74] is the sub-list for extension extendee
+	0,  // [0:74] is the sub-list for field type_name
 }
 
 func init() { file_directory_proto_init() }
@@ -3561,8 +3858,8 @@ func file_directory_proto_init() {
 	if File_directory_proto != nil {
 		return
 	}
-	file_directory_proto_msgTypes[8].OneofWrappers = []any{}
-	file_directory_proto_msgTypes[16].OneofWrappers = []any{
+	file_directory_proto_msgTypes[10].OneofWrappers = []any{}
+	file_directory_proto_msgTypes[18].OneofWrappers = []any{
 		(*Command_Found_)(nil),
 		(*Command_AddInvite)(nil),
 		(*Command_Enrol_)(nil),
@@ -3593,16 +3890,20 @@ func file_directory_proto_init() {
 		(*Command_CommitMove)(nil),
 		(*Command_AbortMove)(nil),
 		(*Command_RecoverEnv)(nil),
+		(*Command_SetAuthor)(nil),
+		(*Command_SetTemplate)(nil),
+		(*Command_TransferEnv)(nil),
+		(*Command_GiveLease)(nil),
 	}
-	file_directory_proto_msgTypes[18].OneofWrappers = []any{}
-	file_directory_proto_msgTypes[28].OneofWrappers = []any{}
+	file_directory_proto_msgTypes[20].OneofWrappers = []any{}
+	file_directory_proto_msgTypes[31].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_directory_proto_rawDesc), len(file_directory_proto_rawDesc)),
 			NumEnums:      4,
-			NumMessages:   33,
+			NumMessages:   36,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

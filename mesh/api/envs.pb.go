@@ -922,6 +922,103 @@ func (x *Consent) GetYes() bool {
 	return false
 }
 
+// Visitor is an agent that is connected to this node.
+type Visitor struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Since         *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=since,proto3" json:"since,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Visitor) Reset() {
+	*x = Visitor{}
+	mi := &file_envs_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Visitor) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Visitor) ProtoMessage() {}
+
+func (x *Visitor) ProtoReflect() protoreflect.Message {
+	mi := &file_envs_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Visitor.ProtoReflect.Descriptor instead.
+func (*Visitor) Descriptor() ([]byte, []int) {
+	return file_envs_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *Visitor) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Visitor) GetSince() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Since
+	}
+	return nil
+}
+
+type VisitorList struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Items         []*Visitor             `protobuf:"bytes,1,rep,name=items,proto3" json:"items,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *VisitorList) Reset() {
+	*x = VisitorList{}
+	mi := &file_envs_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *VisitorList) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*VisitorList) ProtoMessage() {}
+
+func (x *VisitorList) ProtoReflect() protoreflect.Message {
+	mi := &file_envs_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use VisitorList.ProtoReflect.Descriptor instead.
+func (*VisitorList) Descriptor() ([]byte, []int) {
+	return file_envs_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *VisitorList) GetItems() []*Visitor {
+	if x != nil {
+		return x.Items
+	}
+	return nil
+}
+
 // Copy is a replica.
 type EnvStatus_Copy struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
@@ -934,7 +1031,7 @@ type EnvStatus_Copy struct {
 
 func (x *EnvStatus_Copy) Reset() {
 	*x = EnvStatus_Copy{}
-	mi := &file_envs_proto_msgTypes[13]
+	mi := &file_envs_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -946,7 +1043,7 @@ func (x *EnvStatus_Copy) String() string {
 func (*EnvStatus_Copy) ProtoMessage() {}
 
 func (x *EnvStatus_Copy) ProtoReflect() protoreflect.Message {
-	mi := &file_envs_proto_msgTypes[13]
+	mi := &file_envs_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -988,7 +1085,7 @@ type EnvStats_Process struct {
 
 func (x *EnvStats_Process) Reset() {
 	*x = EnvStats_Process{}
-	mi := &file_envs_proto_msgTypes[14]
+	mi := &file_envs_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1000,7 +1097,7 @@ func (x *EnvStats_Process) String() string {
 func (*EnvStats_Process) ProtoMessage() {}
 
 func (x *EnvStats_Process) ProtoReflect() protoreflect.Message {
-	mi := &file_envs_proto_msgTypes[14]
+	mi := &file_envs_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1122,7 +1219,12 @@ const file_envs_proto_rawDesc = "" +
 	"\fmemory_bytes\x18\x03 \x01(\x03R\vmemoryBytes\x124\n" +
 	"\bcpu_time\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\acpuTime\"\x1b\n" +
 	"\aConsent\x12\x10\n" +
-	"\x03yes\x18\x01 \x01(\bR\x03yes*\xcb\x01\n" +
+	"\x03yes\x18\x01 \x01(\bR\x03yes\"O\n" +
+	"\aVisitor\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x120\n" +
+	"\x05since\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\"6\n" +
+	"\vVisitorList\x12'\n" +
+	"\x05items\x18\x01 \x03(\v2\x11.meshd.v1.VisitorR\x05items*\xcb\x01\n" +
 	"\bEnvState\x12\x19\n" +
 	"\x15ENV_STATE_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12ENV_STATE_STARTING\x10\x01\x12\x15\n" +
@@ -1131,7 +1233,7 @@ const file_envs_proto_rawDesc = "" +
 	"\x11ENV_STATE_STOPPED\x10\x04\x12\x14\n" +
 	"\x10ENV_STATE_FAILED\x10\x05\x12\x15\n" +
 	"\x11ENV_STATE_DELETED\x10\x06\x12\x19\n" +
-	"\x15ENV_STATE_UNREACHABLE\x10\a2\xd3\x04\n" +
+	"\x15ENV_STATE_UNREACHABLE\x10\a2\xd0\x05\n" +
 	"\x04Envs\x12F\n" +
 	"\x06Create\x12\x17.meshd.v1.CreateRequest\x1a\x15.meshd.v1.CreateEvent\"\n" +
 	"\x8a\xb2\x19\x06\b\x01\x10\x01(\x010\x01\x12:\n" +
@@ -1144,7 +1246,10 @@ const file_envs_proto_rawDesc = "" +
 	"\x06Delete\x12\x17.meshd.v1.DeleteRequest\x1a\x13.meshd.v1.EnvStatus\"\n" +
 	"\x8a\xb2\x19\x06\b\x01\x10\x01(\x01\x12=\n" +
 	"\aRecover\x12\x11.meshd.v1.Consent\x1a\x13.meshd.v1.EnvStatus\"\n" +
-	"\x8a\xb2\x19\x06\b\x01\x10\x01(\x01\x12C\n" +
+	"\x8a\xb2\x19\x06\b\x01\x10\x01(\x01\x12?\n" +
+	"\bTransfer\x12\x12.meshd.v1.Handover\x1a\x13.meshd.v1.EnvStatus\"\n" +
+	"\x8a\xb2\x19\x06\b\x01\x10\x01(\x01\x12:\n" +
+	"\x04Join\x12\x11.meshd.v1.Visitor\x1a\x15.meshd.v1.VisitorList\"\b\x8a\xb2\x19\x04\b\x01\x10\x01\x12C\n" +
 	"\bUndelete\x12\x16.google.protobuf.Empty\x1a\x13.meshd.v1.EnvStatus\"\n" +
 	"\x8a\xb2\x19\x06\b\x01\x10\x01(\x012\xde\x02\n" +
 	"\tLifecycle\x12?\n" +
@@ -1153,12 +1258,14 @@ const file_envs_proto_rawDesc = "" +
 	"\x05Sleep\x12\x16.google.protobuf.Empty\x1a\x13.meshd.v1.EnvStatus\"\f\x8a\xb2\x19\b\b\x03\x10\x04\x18\x01(\x01\x12A\n" +
 	"\x04Stop\x12\x16.google.protobuf.Empty\x1a\x13.meshd.v1.EnvStatus\"\f\x8a\xb2\x19\b\b\x03\x10\x04\x18\x01(\x01\x12J\n" +
 	"\tColdReset\x12\x1a.meshd.v1.ColdResetRequest\x1a\x13.meshd.v1.EnvStatus\"\f\x8a\xb2\x19\b\b\x03\x10\x04\x18\x01(\x01\x12=\n" +
-	"\x05Stats\x12\x16.google.protobuf.Empty\x1a\x12.meshd.v1.EnvStats\"\b\x8a\xb2\x19\x04\b\x03\x10\x042\xe1\x02\n" +
+	"\x05Stats\x12\x16.google.protobuf.Empty\x1a\x12.meshd.v1.EnvStats\"\b\x8a\xb2\x19\x04\b\x03\x10\x042\x9e\x03\n" +
 	"\x06Leases\x12B\n" +
 	"\aAcquire\x12\x16.meshd.v1.LeaseRequest\x1a\x13.meshd.v1.EnvStatus\"\n" +
 	"\x8a\xb2\x19\x06\b\x01\x10\x01(\x01\x12B\n" +
 	"\tHeartbeat\x12\x16.meshd.v1.LeaseRequest\x1a\x13.meshd.v1.EnvStatus\"\b\x8a\xb2\x19\x04\b\x01\x10\x01\x12B\n" +
 	"\aRelease\x12\x16.google.protobuf.Empty\x1a\x13.meshd.v1.EnvStatus\"\n" +
+	"\x8a\xb2\x19\x06\b\x01\x10\x01(\x01\x12;\n" +
+	"\x04Give\x12\x12.meshd.v1.Handover\x1a\x13.meshd.v1.EnvStatus\"\n" +
 	"\x8a\xb2\x19\x06\b\x01\x10\x01(\x01\x12C\n" +
 	"\aEndHold\x12\x16.google.protobuf.Empty\x1a\x16.google.protobuf.Empty\"\b\x8a\xb2\x19\x04\b\x01\x10\x01\x12F\n" +
 	"\n" +
@@ -1177,7 +1284,7 @@ func file_envs_proto_rawDescGZIP() []byte {
 }
 
 var file_envs_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_envs_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
+var file_envs_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
 var file_envs_proto_goTypes = []any{
 	(EnvState)(0),                 // 0: meshd.v1.EnvState
 	(*EnvStatus)(nil),             // 1: meshd.v1.EnvStatus
@@ -1193,75 +1300,86 @@ var file_envs_proto_goTypes = []any{
 	(*LeaseRequest)(nil),          // 11: meshd.v1.LeaseRequest
 	(*EnvStats)(nil),              // 12: meshd.v1.EnvStats
 	(*Consent)(nil),               // 13: meshd.v1.Consent
-	(*EnvStatus_Copy)(nil),        // 14: meshd.v1.EnvStatus.Copy
-	(*EnvStats_Process)(nil),      // 15: meshd.v1.EnvStats.Process
-	(*Env)(nil),                   // 16: meshd.v1.Env
-	(*timestamppb.Timestamp)(nil), // 17: google.protobuf.Timestamp
-	(*Replicas)(nil),              // 18: meshd.v1.Replicas
-	(*durationpb.Duration)(nil),   // 19: google.protobuf.Duration
-	(*Limits)(nil),                // 20: meshd.v1.Limits
-	(*emptypb.Empty)(nil),         // 21: google.protobuf.Empty
+	(*Visitor)(nil),               // 14: meshd.v1.Visitor
+	(*VisitorList)(nil),           // 15: meshd.v1.VisitorList
+	(*EnvStatus_Copy)(nil),        // 16: meshd.v1.EnvStatus.Copy
+	(*EnvStats_Process)(nil),      // 17: meshd.v1.EnvStats.Process
+	(*Env)(nil),                   // 18: meshd.v1.Env
+	(*timestamppb.Timestamp)(nil), // 19: google.protobuf.Timestamp
+	(*Replicas)(nil),              // 20: meshd.v1.Replicas
+	(*durationpb.Duration)(nil),   // 21: google.protobuf.Duration
+	(*Limits)(nil),                // 22: meshd.v1.Limits
+	(*emptypb.Empty)(nil),         // 23: google.protobuf.Empty
+	(*Handover)(nil),              // 24: meshd.v1.Handover
 }
 var file_envs_proto_depIdxs = []int32{
-	16, // 0: meshd.v1.EnvStatus.env:type_name -> meshd.v1.Env
+	18, // 0: meshd.v1.EnvStatus.env:type_name -> meshd.v1.Env
 	0,  // 1: meshd.v1.EnvStatus.state:type_name -> meshd.v1.EnvState
-	17, // 2: meshd.v1.EnvStatus.last_active:type_name -> google.protobuf.Timestamp
-	14, // 3: meshd.v1.EnvStatus.copies:type_name -> meshd.v1.EnvStatus.Copy
+	19, // 2: meshd.v1.EnvStatus.last_active:type_name -> google.protobuf.Timestamp
+	16, // 3: meshd.v1.EnvStatus.copies:type_name -> meshd.v1.EnvStatus.Copy
 	4,  // 4: meshd.v1.CreateRequest.login:type_name -> meshd.v1.RegistryLogin
-	18, // 5: meshd.v1.CreateRequest.replicas:type_name -> meshd.v1.Replicas
+	20, // 5: meshd.v1.CreateRequest.replicas:type_name -> meshd.v1.Replicas
 	3,  // 6: meshd.v1.CreateRequest.origin:type_name -> meshd.v1.Origin
 	1,  // 7: meshd.v1.CreateEvent.status:type_name -> meshd.v1.EnvStatus
 	1,  // 8: meshd.v1.EnvList.items:type_name -> meshd.v1.EnvStatus
-	18, // 9: meshd.v1.EditRequest.replicas:type_name -> meshd.v1.Replicas
-	19, // 10: meshd.v1.LeaseRequest.ttl:type_name -> google.protobuf.Duration
-	20, // 11: meshd.v1.EnvStats.limits:type_name -> meshd.v1.Limits
-	19, // 12: meshd.v1.EnvStats.cpu_time:type_name -> google.protobuf.Duration
-	15, // 13: meshd.v1.EnvStats.processes:type_name -> meshd.v1.EnvStats.Process
-	17, // 14: meshd.v1.EnvStatus.Copy.taken_at:type_name -> google.protobuf.Timestamp
-	19, // 15: meshd.v1.EnvStats.Process.cpu_time:type_name -> google.protobuf.Duration
-	2,  // 16: meshd.v1.Envs.Create:input_type -> meshd.v1.CreateRequest
-	6,  // 17: meshd.v1.Envs.List:input_type -> meshd.v1.ListRequest
-	21, // 18: meshd.v1.Envs.Resolve:input_type -> google.protobuf.Empty
-	21, // 19: meshd.v1.Envs.Get:input_type -> google.protobuf.Empty
-	21, // 20: meshd.v1.Envs.Select:input_type -> google.protobuf.Empty
-	8,  // 21: meshd.v1.Envs.Edit:input_type -> meshd.v1.EditRequest
-	9,  // 22: meshd.v1.Envs.Delete:input_type -> meshd.v1.DeleteRequest
-	13, // 23: meshd.v1.Envs.Recover:input_type -> meshd.v1.Consent
-	21, // 24: meshd.v1.Envs.Undelete:input_type -> google.protobuf.Empty
-	21, // 25: meshd.v1.Lifecycle.Wake:input_type -> google.protobuf.Empty
-	21, // 26: meshd.v1.Lifecycle.Sleep:input_type -> google.protobuf.Empty
-	21, // 27: meshd.v1.Lifecycle.Stop:input_type -> google.protobuf.Empty
-	10, // 28: meshd.v1.Lifecycle.ColdReset:input_type -> meshd.v1.ColdResetRequest
-	21, // 29: meshd.v1.Lifecycle.Stats:input_type -> google.protobuf.Empty
-	11, // 30: meshd.v1.Leases.Acquire:input_type -> meshd.v1.LeaseRequest
-	11, // 31: meshd.v1.Leases.Heartbeat:input_type -> meshd.v1.LeaseRequest
-	21, // 32: meshd.v1.Leases.Release:input_type -> google.protobuf.Empty
-	21, // 33: meshd.v1.Leases.EndHold:input_type -> google.protobuf.Empty
-	21, // 34: meshd.v1.Leases.EndSession:input_type -> google.protobuf.Empty
-	5,  // 35: meshd.v1.Envs.Create:output_type -> meshd.v1.CreateEvent
-	7,  // 36: meshd.v1.Envs.List:output_type -> meshd.v1.EnvList
-	1,  // 37: meshd.v1.Envs.Resolve:output_type -> meshd.v1.EnvStatus
-	1,  // 38: meshd.v1.Envs.Get:output_type -> meshd.v1.EnvStatus
-	1,  // 39: meshd.v1.Envs.Select:output_type -> meshd.v1.EnvStatus
-	1,  // 40: meshd.v1.Envs.Edit:output_type -> meshd.v1.EnvStatus
-	1,  // 41: meshd.v1.Envs.Delete:output_type -> meshd.v1.EnvStatus
-	1,  // 42: meshd.v1.Envs.Recover:output_type -> meshd.v1.EnvStatus
-	1,  // 43: meshd.v1.Envs.Undelete:output_type -> meshd.v1.EnvStatus
-	1,  // 44: meshd.v1.Lifecycle.Wake:output_type -> meshd.v1.EnvStatus
-	1,  // 45: meshd.v1.Lifecycle.Sleep:output_type -> meshd.v1.EnvStatus
-	1,  // 46: meshd.v1.Lifecycle.Stop:output_type -> meshd.v1.EnvStatus
-	1,  // 47: meshd.v1.Lifecycle.ColdReset:output_type -> meshd.v1.EnvStatus
-	12, // 48: meshd.v1.Lifecycle.Stats:output_type -> meshd.v1.EnvStats
-	1,  // 49: meshd.v1.Leases.Acquire:output_type -> meshd.v1.EnvStatus
-	1,  // 50: meshd.v1.Leases.Heartbeat:output_type -> meshd.v1.EnvStatus
-	1,  // 51: meshd.v1.Leases.Release:output_type -> meshd.v1.EnvStatus
-	21, // 52: meshd.v1.Leases.EndHold:output_type -> google.protobuf.Empty
-	21, // 53: meshd.v1.Leases.EndSession:output_type -> google.protobuf.Empty
-	35, // [35:54] is the sub-list for method output_type
-	16, // [16:35] is the sub-list for method input_type
-	16, // [16:16] is the sub-list for extension type_name
-	16, // [16:16] is the sub-list for extension extendee
-	0,  // [0:16] is the sub-list for field type_name
+	20, // 9: meshd.v1.EditRequest.replicas:type_name -> meshd.v1.Replicas
+	21, // 10: meshd.v1.LeaseRequest.ttl:type_name -> google.protobuf.Duration
+	22, // 11: meshd.v1.EnvStats.limits:type_name -> meshd.v1.Limits
+	21, // 12: meshd.v1.EnvStats.cpu_time:type_name -> google.protobuf.Duration
+	17, // 13: meshd.v1.EnvStats.processes:type_name -> meshd.v1.EnvStats.Process
+	19, // 14: meshd.v1.Visitor.since:type_name -> google.protobuf.Timestamp
+	14, // 15: meshd.v1.VisitorList.items:type_name -> meshd.v1.Visitor
+	19, // 16: meshd.v1.EnvStatus.Copy.taken_at:type_name -> google.protobuf.Timestamp
+	21, // 17: meshd.v1.EnvStats.Process.cpu_time:type_name -> google.protobuf.Duration
+	2,  // 18: meshd.v1.Envs.Create:input_type -> meshd.v1.CreateRequest
+	6,  // 19: meshd.v1.Envs.List:input_type -> meshd.v1.ListRequest
+	23, // 20: meshd.v1.Envs.Resolve:input_type -> google.protobuf.Empty
+	23, // 21: meshd.v1.Envs.Get:input_type -> google.protobuf.Empty
+	23, // 22: meshd.v1.Envs.Select:input_type -> google.protobuf.Empty
+	8,  // 23: meshd.v1.Envs.Edit:input_type -> meshd.v1.EditRequest
+	9,  // 24: meshd.v1.Envs.Delete:input_type -> meshd.v1.DeleteRequest
+	13, // 25: meshd.v1.Envs.Recover:input_type -> meshd.v1.Consent
+	24, // 26: meshd.v1.Envs.Transfer:input_type -> meshd.v1.Handover
+	14, // 27: meshd.v1.Envs.Join:input_type -> meshd.v1.Visitor
+	23, // 28: meshd.v1.Envs.Undelete:input_type -> google.protobuf.Empty
+	23, // 29: meshd.v1.Lifecycle.Wake:input_type -> google.protobuf.Empty
+	23, // 30: meshd.v1.Lifecycle.Sleep:input_type -> google.protobuf.Empty
+	23, // 31: meshd.v1.Lifecycle.Stop:input_type -> google.protobuf.Empty
+	10, // 32: meshd.v1.Lifecycle.ColdReset:input_type -> meshd.v1.ColdResetRequest
+	23, // 33: meshd.v1.Lifecycle.Stats:input_type -> google.protobuf.Empty
+	11, // 34: meshd.v1.Leases.Acquire:input_type -> meshd.v1.LeaseRequest
+	11, // 35: meshd.v1.Leases.Heartbeat:input_type -> meshd.v1.LeaseRequest
+	23, // 36: meshd.v1.Leases.Release:input_type -> google.protobuf.Empty
+	24, // 37: meshd.v1.Leases.Give:input_type -> meshd.v1.Handover
+	23, // 38: meshd.v1.Leases.EndHold:input_type -> google.protobuf.Empty
+	23, // 39: meshd.v1.Leases.EndSession:input_type -> google.protobuf.Empty
+	5,  // 40: meshd.v1.Envs.Create:output_type -> meshd.v1.CreateEvent
+	7,  // 41: meshd.v1.Envs.List:output_type -> meshd.v1.EnvList
+	1,  // 42: meshd.v1.Envs.Resolve:output_type -> meshd.v1.EnvStatus
+	1,  // 43: meshd.v1.Envs.Get:output_type -> meshd.v1.EnvStatus
+	1,  // 44: meshd.v1.Envs.Select:output_type -> meshd.v1.EnvStatus
+	1,  // 45: meshd.v1.Envs.Edit:output_type -> meshd.v1.EnvStatus
+	1,  // 46: meshd.v1.Envs.Delete:output_type -> meshd.v1.EnvStatus
+	1,  // 47: meshd.v1.Envs.Recover:output_type -> meshd.v1.EnvStatus
+	1,  // 48: meshd.v1.Envs.Transfer:output_type -> meshd.v1.EnvStatus
+	15, // 49: meshd.v1.Envs.Join:output_type -> meshd.v1.VisitorList
+	1,  // 50: meshd.v1.Envs.Undelete:output_type -> meshd.v1.EnvStatus
+	1,  // 51: meshd.v1.Lifecycle.Wake:output_type -> meshd.v1.EnvStatus
+	1,  // 52: meshd.v1.Lifecycle.Sleep:output_type -> meshd.v1.EnvStatus
+	1,  // 53: meshd.v1.Lifecycle.Stop:output_type -> meshd.v1.EnvStatus
+	1,  // 54: meshd.v1.Lifecycle.ColdReset:output_type -> meshd.v1.EnvStatus
+	12, // 55: meshd.v1.Lifecycle.Stats:output_type -> meshd.v1.EnvStats
+	1,  // 56: meshd.v1.Leases.Acquire:output_type -> meshd.v1.EnvStatus
+	1,  // 57: meshd.v1.Leases.Heartbeat:output_type -> meshd.v1.EnvStatus
+	1,  // 58: meshd.v1.Leases.Release:output_type -> meshd.v1.EnvStatus
+	1,  // 59: meshd.v1.Leases.Give:output_type -> meshd.v1.EnvStatus
+	23, // 60: meshd.v1.Leases.EndHold:output_type -> google.protobuf.Empty
+	23, // 61: meshd.v1.Leases.EndSession:output_type -> google.protobuf.Empty
+	40, // [40:62] is the sub-list for method output_type
+	18, // [18:40] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_envs_proto_init() }
@@ -1278,7 +1396,7 @@ func file_envs_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_envs_proto_rawDesc), len(file_envs_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   15,
+			NumMessages:   17,
 			NumExtensions: 0,
 			NumServices:   3,
 		},

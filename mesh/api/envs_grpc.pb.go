@@ -28,6 +28,8 @@ const (
 	Envs_Edit_FullMethodName     = "/meshd.v1.Envs/Edit"
 	Envs_Delete_FullMethodName   = "/meshd.v1.Envs/Delete"
 	Envs_Recover_FullMethodName  = "/meshd.v1.Envs/Recover"
+	Envs_Transfer_FullMethodName = "/meshd.v1.Envs/Transfer"
+	Envs_Join_FullMethodName     = "/meshd.v1.Envs/Join"
 	Envs_Undelete_FullMethodName = "/meshd.v1.Envs/Undelete"
 )
 
@@ -52,6 +54,10 @@ type EnvsClient interface {
 	Delete(ctx context.Context, in *DeleteRequest, opts ...grpc.CallOption) (*EnvStatus, error)
 	// Recover starts the newest replica of a workspace whose host is lost.
 	Recover(ctx context.Context, in *Consent, opts ...grpc.CallOption) (*EnvStatus, error)
+	// Transfer changes the owner.
+	Transfer(ctx context.Context, in *Handover, opts ...grpc.CallOption) (*EnvStatus, error)
+	// Join counts this connection among the agents that change the workspace from this machine, and lists the others.
+	Join(ctx context.Context, in *Visitor, opts ...grpc.CallOption) (*VisitorList, error)
 	Undelete(ctx context.Context, in *emptypb.Empty, opts ...grpc.CallOption) (*EnvStatus, error)
 }
 
@@ -152,6 +158,26 @@ func (c *envsClient) Recover(ctx context.Context, in *Consent, opts ...grpc.Call
 	return out, nil
 }
 
+func (c *envsClient) Transfer(ctx context.Context, in *Handover, opts ...grpc.CallOption) (*EnvStatus, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(EnvStatus)
+	err := c.cc.Invoke(ctx, Envs_Transfer_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *envsClient) Join(ctx context.Context, in *Visitor, opts ...grpc.CallOption) (*VisitorList, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(VisitorList)
+	err := c.cc.Invoke(ctx, Envs_Join_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *envsClient) Undelete(ctx context.Context, in *emptypb.Empty, opts ...grpc.CallOption) (*EnvStatus, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(EnvStatus)
@@ -183,6 +209,10 @@ type EnvsServer interface {
 	Delete(context.Context, *DeleteRequest) (*EnvStatus, error)
 	// Recover starts the newest replica of a workspace whose host is lost.
 	Recover(context.Context, *Consent) (*EnvStatus, error)
+	// Transfer changes the owner.
+	Transfer(context.Context, *Handover) (*EnvStatus, error)
+	// Join counts this connection among the agents that change the workspace from this machine, and lists the others.
+	Join(context.Context, *Visitor) (*VisitorList, error)
 	Undelete(context.Context, *emptypb.Empty) (*EnvStatus, error)
 	mustEmbedUnimplementedEnvsServer()
 }
@@ -217,6 +247,12 @@ func (UnimplementedEnvsServer) Delete(context.Context, *DeleteRequest) (*EnvStat
 }
 func (UnimplementedEnvsServer) Recover(context.Context, *Consent) (*EnvStatus, error) {
 	return nil, status.Error(codes.Unimplemented, "method Recover not implemented")
+}
+func (UnimplementedEnvsServer) Transfer(context.Context, *Handover) (*EnvStatus, error) {
+	return nil, status.Error(codes.Unimplemented, "method Transfer not implemented")
+}
+func (UnimplementedEnvsServer) Join(context.Context, *Visitor) (*VisitorList, error) {
+	return nil, status.Error(codes.Unimplemented, "method Join not implemented")
 }
 func (UnimplementedEnvsServer) Undelete(context.Context, *emptypb.Empty) (*EnvStatus, error) {
 	return nil, status.Error(codes.Unimplemented, "method Undelete not implemented")
@@ -379,6 +415,42 @@ func _Envs_Recover_Handler(srv interface{}, ctx context.Context, dec func(interf
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Envs_Transfer_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(Handover)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(EnvsServer).Transfer(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Envs_Transfer_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(EnvsServer).Transfer(ctx, req.(*Handover))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Envs_Join_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(Visitor)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(EnvsServer).Join(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Envs_Join_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(EnvsServer).Join(ctx, req.(*Visitor))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _Envs_Undelete_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(emptypb.Empty)
 	if err := dec(in); err != nil {
@@ -431,6 +503,14 @@ var Envs_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Recover",
 			Handler:    _Envs_Recover_Handler,
+		},
+		{
+			MethodName: "Transfer",
+			Handler:    _Envs_Transfer_Handler,
+		},
+		{
+			MethodName: "Join",
+			Handler:    _Envs_Join_Handler,
 		},
 		{
 			MethodName: "Undelete",
@@ -711,6 +791,7 @@ const (
 	Leases_Acquire_FullMethodName    = "/meshd.v1.Leases/Acquire"
 	Leases_Heartbeat_FullMethodName  = "/meshd.v1.Leases/Heartbeat"
 	Leases_Release_FullMethodName    = "/meshd.v1.Leases/Release"
+	Leases_Give_FullMethodName       = "/meshd.v1.Leases/Give"
 	Leases_EndHold_FullMethodName    = "/meshd.v1.Leases/EndHold"
 	Leases_EndSession_FullMethodName = "/meshd.v1.Leases/EndSession"
 )
@@ -725,6 +806,8 @@ type LeasesClient interface {
 	Acquire(ctx context.Context, in *LeaseRequest, opts ...grpc.CallOption) (*EnvStatus, error)
 	Heartbeat(ctx context.Context, in *LeaseRequest, opts ...grpc.CallOption) (*EnvStatus, error)
 	Release(ctx context.Context, in *emptypb.Empty, opts ...grpc.CallOption) (*EnvStatus, error)
+	// Give passes the lease straight to another member, ahead of those who wait.
+	Give(ctx context.Context, in *Handover, opts ...grpc.CallOption) (*EnvStatus, error)
 	// EndHold gives up this connection's hold on one workspace.
 	EndHold(ctx context.Context, in *emptypb.Empty, opts ...grpc.CallOption) (*emptypb.Empty, error)
 	// EndSession gives up this connection's holds now rather than as it closes.
@@ -769,6 +852,16 @@ func (c *leasesClient) Release(ctx context.Context, in *emptypb.Empty, opts ...g
 	return out, nil
 }
 
+func (c *leasesClient) Give(ctx context.Context, in *Handover, opts ...grpc.CallOption) (*EnvStatus, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(EnvStatus)
+	err := c.cc.Invoke(ctx, Leases_Give_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *leasesClient) EndHold(ctx context.Context, in *emptypb.Empty, opts ...grpc.CallOption) (*emptypb.Empty, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(emptypb.Empty)
@@ -799,6 +892,8 @@ type LeasesServer interface {
 	Acquire(context.Context, *LeaseRequest) (*EnvStatus, error)
 	Heartbeat(context.Context, *LeaseRequest) (*EnvStatus, error)
 	Release(context.Context, *emptypb.Empty) (*EnvStatus, error)
+	// Give passes the lease straight to another member, ahead of those who wait.
+	Give(context.Context, *Handover) (*EnvStatus, error)
 	// EndHold gives up this connection's hold on one workspace.
 	EndHold(context.Context, *emptypb.Empty) (*emptypb.Empty, error)
 	// EndSession gives up this connection's holds now rather than as it closes.
@@ -821,6 +916,9 @@ func (UnimplementedLeasesServer) Heartbeat(context.Context, *LeaseRequest) (*Env
 }
 func (UnimplementedLeasesServer) Release(context.Context, *emptypb.Empty) (*EnvStatus, error) {
 	return nil, status.Error(codes.Unimplemented, "method Release not implemented")
+}
+func (UnimplementedLeasesServer) Give(context.Context, *Handover) (*EnvStatus, error) {
+	return nil, status.Error(codes.Unimplemented, "method Give not implemented")
 }
 func (UnimplementedLeasesServer) EndHold(context.Context, *emptypb.Empty) (*emptypb.Empty, error) {
 	return nil, status.Error(codes.Unimplemented, "method EndHold not implemented")
@@ -903,6 +1001,24 @@ func _Leases_Release_Handler(srv interface{}, ctx context.Context, dec func(inte
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Leases_Give_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(Handover)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(LeasesServer).Give(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Leases_Give_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(LeasesServer).Give(ctx, req.(*Handover))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _Leases_EndHold_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(emptypb.Empty)
 	if err := dec(in); err != nil {
@@ -957,6 +1073,10 @@ var Leases_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Release",
 			Handler:    _Leases_Release_Handler,
+		},
+		{
+			MethodName: "Give",
+			Handler:    _Leases_Give_Handler,
 		},
 		{
 			MethodName: "EndHold",

@@ -896,7 +896,7 @@ const file_mesh_proto_rawDesc = "" +
 	"\x05index\x18\v \x01(\x04R\x05index\"R\n" +
 	"\tAuditList\x12+\n" +
 	"\x05items\x18\x01 \x03(\v2\x15.meshd.v1.AuditRecordR\x05items\x12\x18\n" +
-	"\amissing\x18\x02 \x03(\tR\amissing2\xa4\x06\n" +
+	"\amissing\x18\x02 \x03(\tR\amissing2\x9c\a\n" +
 	"\x04Mesh\x12@\n" +
 	"\x06Status\x12\x16.google.protobuf.Empty\x1a\x14.meshd.v1.MeshStatus\"\b\x8a\xb2\x19\x04\b\x01\x10\x01\x12<\n" +
 	"\x04Ping\x12\x15.meshd.v1.PingRequest\x1a\x13.meshd.v1.PingReply\"\b\x8a\xb2\x19\x04\b\x01\x10\x01\x12J\n" +
@@ -920,6 +920,10 @@ const file_mesh_proto_rawDesc = "" +
 	"\fListProfiles\x12\x16.google.protobuf.Empty\x1a\x15.meshd.v1.ProfileList\"\b\x8a\xb2\x19\x04\b\x01\x10\x01\x12>\n" +
 	"\n" +
 	"SetProfile\x12\x11.meshd.v1.Profile\x1a\x11.meshd.v1.Profile\"\n" +
+	"\x8a\xb2\x19\x06\b\x01\x10\x01(\x01\x12;\n" +
+	"\tSetAuthor\x12\x10.meshd.v1.Author\x1a\x10.meshd.v1.Author\"\n" +
+	"\x8a\xb2\x19\x06\b\x01\x10\x01(\x01\x129\n" +
+	"\vSetTemplate\x12\x0e.meshd.v1.Team\x1a\x0e.meshd.v1.Team\"\n" +
 	"\x8a\xb2\x19\x06\b\x01\x10\x01(\x01\x12D\n" +
 	"\bShutdown\x12\x16.google.protobuf.Empty\x1a\x16.google.protobuf.Empty\"\b\x8a\xb2\x19\x04\b\x01\x10\x01B)Z'github.com/meshd-project/meshd/mesh/apib\x06proto3"
 
@@ -959,6 +963,7 @@ var file_mesh_proto_goTypes = []any{
 	(*TeamChange)(nil),            // 19: meshd.v1.TeamChange
 	(*SetNode)(nil),               // 20: meshd.v1.SetNode
 	(*Removal)(nil),               // 21: meshd.v1.Removal
+	(*Author)(nil),                // 22: meshd.v1.Author
 }
 var file_mesh_proto_depIdxs = []int32{
 	12, // 0: meshd.v1.MeshStatus.self:type_name -> meshd.v1.Node
@@ -986,21 +991,25 @@ var file_mesh_proto_depIdxs = []int32{
 	7,  // 22: meshd.v1.Mesh.Audit:input_type -> meshd.v1.AuditRequest
 	18, // 23: meshd.v1.Mesh.ListProfiles:input_type -> google.protobuf.Empty
 	17, // 24: meshd.v1.Mesh.SetProfile:input_type -> meshd.v1.Profile
-	18, // 25: meshd.v1.Mesh.Shutdown:input_type -> google.protobuf.Empty
-	0,  // 26: meshd.v1.Mesh.Status:output_type -> meshd.v1.MeshStatus
-	3,  // 27: meshd.v1.Mesh.Ping:output_type -> meshd.v1.PingReply
-	5,  // 28: meshd.v1.Mesh.CreateInvite:output_type -> meshd.v1.InviteReply
-	14, // 29: meshd.v1.Mesh.CreateTeam:output_type -> meshd.v1.Team
-	14, // 30: meshd.v1.Mesh.ChangeTeam:output_type -> meshd.v1.Team
-	12, // 31: meshd.v1.Mesh.ChangeNode:output_type -> meshd.v1.Node
-	18, // 32: meshd.v1.Mesh.RemoveNode:output_type -> google.protobuf.Empty
-	18, // 33: meshd.v1.Mesh.RemoveMember:output_type -> google.protobuf.Empty
-	9,  // 34: meshd.v1.Mesh.Audit:output_type -> meshd.v1.AuditList
-	6,  // 35: meshd.v1.Mesh.ListProfiles:output_type -> meshd.v1.ProfileList
-	17, // 36: meshd.v1.Mesh.SetProfile:output_type -> meshd.v1.Profile
-	18, // 37: meshd.v1.Mesh.Shutdown:output_type -> google.protobuf.Empty
-	26, // [26:38] is the sub-list for method output_type
-	14, // [14:26] is the sub-list for method input_type
+	22, // 25: meshd.v1.Mesh.SetAuthor:input_type -> meshd.v1.Author
+	14, // 26: meshd.v1.Mesh.SetTemplate:input_type -> meshd.v1.Team
+	18, // 27: meshd.v1.Mesh.Shutdown:input_type -> google.protobuf.Empty
+	0,  // 28: meshd.v1.Mesh.Status:output_type -> meshd.v1.MeshStatus
+	3,  // 29: meshd.v1.Mesh.Ping:output_type -> meshd.v1.PingReply
+	5,  // 30: meshd.v1.Mesh.CreateInvite:output_type -> meshd.v1.InviteReply
+	14, // 31: meshd.v1.Mesh.CreateTeam:output_type -> meshd.v1.Team
+	14, // 32: meshd.v1.Mesh.ChangeTeam:output_type -> meshd.v1.Team
+	12, // 33: meshd.v1.Mesh.ChangeNode:output_type -> meshd.v1.Node
+	18, // 34: meshd.v1.Mesh.RemoveNode:output_type -> google.protobuf.Empty
+	18, // 35: meshd.v1.Mesh.RemoveMember:output_type -> google.protobuf.Empty
+	9,  // 36: meshd.v1.Mesh.Audit:output_type -> meshd.v1.AuditList
+	6,  // 37: meshd.v1.Mesh.ListProfiles:output_type -> meshd.v1.ProfileList
+	17, // 38: meshd.v1.Mesh.SetProfile:output_type -> meshd.v1.Profile
+	22, // 39: meshd.v1.Mesh.SetAuthor:output_type -> meshd.v1.Author
+	14, // 40: meshd.v1.Mesh.SetTemplate:output_type -> meshd.v1.Team
+	18, // 41: meshd.v1.Mesh.Shutdown:output_type -> google.protobuf.Empty
+	28, // [28:42] is the sub-list for method output_type
+	14, // [14:28] is the sub-list for method input_type
 	14, // [14:14] is the sub-list for extension type_name
 	14, // [14:14] is the sub-list for extension extendee
 	0,  // [0:14] is the sub-list for field type_name

@@ -31,6 +31,8 @@ const (
 	Mesh_Audit_FullMethodName        = "/meshd.v1.Mesh/Audit"
 	Mesh_ListProfiles_FullMethodName = "/meshd.v1.Mesh/ListProfiles"
 	Mesh_SetProfile_FullMethodName   = "/meshd.v1.Mesh/SetProfile"
+	Mesh_SetAuthor_FullMethodName    = "/meshd.v1.Mesh/SetAuthor"
+	Mesh_SetTemplate_FullMethodName  = "/meshd.v1.Mesh/SetTemplate"
 	Mesh_Shutdown_FullMethodName     = "/meshd.v1.Mesh/Shutdown"
 )
 
@@ -52,6 +54,8 @@ type MeshClient interface {
 	Audit(ctx context.Context, in *AuditRequest, opts ...grpc.CallOption) (*AuditList, error)
 	ListProfiles(ctx context.Context, in *emptypb.Empty, opts ...grpc.CallOption) (*ProfileList, error)
 	SetProfile(ctx context.Context, in *Profile, opts ...grpc.CallOption) (*Profile, error)
+	SetAuthor(ctx context.Context, in *Author, opts ...grpc.CallOption) (*Author, error)
+	SetTemplate(ctx context.Context, in *Team, opts ...grpc.CallOption) (*Team, error)
 	// Shutdown returns once the node has begun to stop.
 	Shutdown(ctx context.Context, in *emptypb.Empty, opts ...grpc.CallOption) (*emptypb.Empty, error)
 }
@@ -174,6 +178,26 @@ func (c *meshClient) SetProfile(ctx context.Context, in *Profile, opts ...grpc.C
 	return out, nil
 }
 
+func (c *meshClient) SetAuthor(ctx context.Context, in *Author, opts ...grpc.CallOption) (*Author, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Author)
+	err := c.cc.Invoke(ctx, Mesh_SetAuthor_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *meshClient) SetTemplate(ctx context.Context, in *Team, opts ...grpc.CallOption) (*Team, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Team)
+	err := c.cc.Invoke(ctx, Mesh_SetTemplate_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *meshClient) Shutdown(ctx context.Context, in *emptypb.Empty, opts ...grpc.CallOption) (*emptypb.Empty, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(emptypb.Empty)
@@ -202,6 +226,8 @@ type MeshServer interface {
 	Audit(context.Context, *AuditRequest) (*AuditList, error)
 	ListProfiles(context.Context, *emptypb.Empty) (*ProfileList, error)
 	SetProfile(context.Context, *Profile) (*Profile, error)
+	SetAuthor(context.Context, *Author) (*Author, error)
+	SetTemplate(context.Context, *Team) (*Team, error)
 	// Shutdown returns once the node has begun to stop.
 	Shutdown(context.Context, *emptypb.Empty) (*emptypb.Empty, error)
 	mustEmbedUnimplementedMeshServer()
@@ -246,6 +272,12 @@ func (UnimplementedMeshServer) ListProfiles(context.Context, *emptypb.Empty) (*P
 }
 func (UnimplementedMeshServer) SetProfile(context.Context, *Profile) (*Profile, error) {
 	return nil, status.Error(codes.Unimplemented, "method SetProfile not implemented")
+}
+func (UnimplementedMeshServer) SetAuthor(context.Context, *Author) (*Author, error) {
+	return nil, status.Error(codes.Unimplemented, "method SetAuthor not implemented")
+}
+func (UnimplementedMeshServer) SetTemplate(context.Context, *Team) (*Team, error) {
+	return nil, status.Error(codes.Unimplemented, "method SetTemplate not implemented")
 }
 func (UnimplementedMeshServer) Shutdown(context.Context, *emptypb.Empty) (*emptypb.Empty, error) {
 	return nil, status.Error(codes.Unimplemented, "method Shutdown not implemented")
@@ -469,6 +501,42 @@ func _Mesh_SetProfile_Handler(srv interface{}, ctx context.Context, dec func(int
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Mesh_SetAuthor_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(Author)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(MeshServer).SetAuthor(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Mesh_SetAuthor_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(MeshServer).SetAuthor(ctx, req.(*Author))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Mesh_SetTemplate_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(Team)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(MeshServer).SetTemplate(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Mesh_SetTemplate_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(MeshServer).SetTemplate(ctx, req.(*Team))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _Mesh_Shutdown_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(emptypb.Empty)
 	if err := dec(in); err != nil {
@@ -537,6 +605,14 @@ var Mesh_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "SetProfile",
 			Handler:    _Mesh_SetProfile_Handler,
+		},
+		{
+			MethodName: "SetAuthor",
+			Handler:    _Mesh_SetAuthor_Handler,
+		},
+		{
+			MethodName: "SetTemplate",
+			Handler:    _Mesh_SetTemplate_Handler,
 		},
 		{
 			MethodName: "Shutdown",

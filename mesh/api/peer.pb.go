@@ -590,7 +590,7 @@ const file_peer_proto_rawDesc = "" +
 	"\n" +
 	"peer.proto\x12\bmeshd.v1\x1a\x0fdirectory.proto\x1a\n" +
 	"envs.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\n" +
-	"mesh.proto\x1a\n" +
+	"mesh.proto\x1a\rnetwork.proto\x1a\n" +
 	"rule.proto\" \n" +
 	"\bLogIndex\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\x04R\x05index\"B\n" +
@@ -628,11 +628,12 @@ const file_peer_proto_rawDesc = "" +
 	"\x04node\x18\x02 \x01(\v2\x0e.meshd.v1.NodeR\x04node\"6\n" +
 	"\n" +
 	"EnrolReply\x12(\n" +
-	"\x06update\x18\x01 \x01(\v2\x10.meshd.v1.UpdateR\x06update2\x83\x02\n" +
+	"\x06update\x18\x01 \x01(\v2\x10.meshd.v1.UpdateR\x06update2\xbe\x02\n" +
 	"\x04Peer\x12;\n" +
 	"\aPropose\x12\x11.meshd.v1.Command\x1a\x13.meshd.v1.Committed\"\b\x8a\xb2\x19\x04\b\x01\x10\x02\x12A\n" +
 	"\tReadIndex\x12\x16.google.protobuf.Empty\x1a\x12.meshd.v1.LogIndex\"\b\x8a\xb2\x19\x04\b\x01\x10\x02\x12:\n" +
-	"\x06Follow\x12\x12.meshd.v1.LogIndex\x1a\x10.meshd.v1.Update\"\b\x8a\xb2\x19\x04\b\x01\x10\x020\x01\x12?\n" +
+	"\x06Follow\x12\x12.meshd.v1.LogIndex\x1a\x10.meshd.v1.Update\"\b\x8a\xb2\x19\x04\b\x01\x10\x020\x01\x129\n" +
+	"\x05Relay\x12\x10.meshd.v1.Packet\x1a\x10.meshd.v1.Packet\"\b\x8a\xb2\x19\x04\b\x01\x10\x02(\x010\x01\x12?\n" +
 	"\x06Report\x12\x15.meshd.v1.Whereabouts\x1a\x14.meshd.v1.PeerReport\"\b\x8a\xb2\x19\x04\b\x01\x10\x022\x96\x01\n" +
 	"\aHosting\x12I\n" +
 	"\tProvision\x12\x17.meshd.v1.CreateRequest\x1a\x15.meshd.v1.CreateEvent\"\n" +
@@ -674,11 +675,12 @@ var file_peer_proto_goTypes = []any{
 	(*Node)(nil),                // 13: meshd.v1.Node
 	(*Command)(nil),             // 14: meshd.v1.Command
 	(*emptypb.Empty)(nil),       // 15: google.protobuf.Empty
-	(*CreateRequest)(nil),       // 16: meshd.v1.CreateRequest
-	(*AuditRequest)(nil),        // 17: meshd.v1.AuditRequest
-	(*CreateEvent)(nil),         // 18: meshd.v1.CreateEvent
-	(*EnvList)(nil),             // 19: meshd.v1.EnvList
-	(*AuditList)(nil),           // 20: meshd.v1.AuditList
+	(*Packet)(nil),              // 16: meshd.v1.Packet
+	(*CreateRequest)(nil),       // 17: meshd.v1.CreateRequest
+	(*AuditRequest)(nil),        // 18: meshd.v1.AuditRequest
+	(*CreateEvent)(nil),         // 19: meshd.v1.CreateEvent
+	(*EnvList)(nil),             // 20: meshd.v1.EnvList
+	(*AuditList)(nil),           // 21: meshd.v1.AuditList
 }
 var file_peer_proto_depIdxs = []int32{
 	10, // 0: meshd.v1.Committed.env:type_name -> meshd.v1.Env
@@ -693,23 +695,25 @@ var file_peer_proto_depIdxs = []int32{
 	14, // 9: meshd.v1.Peer.Propose:input_type -> meshd.v1.Command
 	15, // 10: meshd.v1.Peer.ReadIndex:input_type -> google.protobuf.Empty
 	0,  // 11: meshd.v1.Peer.Follow:input_type -> meshd.v1.LogIndex
-	5,  // 12: meshd.v1.Peer.Report:input_type -> meshd.v1.Whereabouts
-	16, // 13: meshd.v1.Hosting.Provision:input_type -> meshd.v1.CreateRequest
-	6,  // 14: meshd.v1.Hosting.Inspect:input_type -> meshd.v1.InspectRequest
-	17, // 15: meshd.v1.Auditing.Records:input_type -> meshd.v1.AuditRequest
-	8,  // 16: meshd.v1.Enrolment.Enrol:input_type -> meshd.v1.EnrolRequest
-	0,  // 17: meshd.v1.Enrolment.Standing:input_type -> meshd.v1.LogIndex
-	1,  // 18: meshd.v1.Peer.Propose:output_type -> meshd.v1.Committed
-	0,  // 19: meshd.v1.Peer.ReadIndex:output_type -> meshd.v1.LogIndex
-	3,  // 20: meshd.v1.Peer.Follow:output_type -> meshd.v1.Update
-	4,  // 21: meshd.v1.Peer.Report:output_type -> meshd.v1.PeerReport
-	18, // 22: meshd.v1.Hosting.Provision:output_type -> meshd.v1.CreateEvent
-	19, // 23: meshd.v1.Hosting.Inspect:output_type -> meshd.v1.EnvList
-	20, // 24: meshd.v1.Auditing.Records:output_type -> meshd.v1.AuditList
-	9,  // 25: meshd.v1.Enrolment.Enrol:output_type -> meshd.v1.EnrolReply
-	15, // 26: meshd.v1.Enrolment.Standing:output_type -> google.protobuf.Empty
-	18, // [18:27] is the sub-list for method output_type
-	9,  // [9:18] is the sub-list for method input_type
+	16, // 12: meshd.v1.Peer.Relay:input_type -> meshd.v1.Packet
+	5,  // 13: meshd.v1.Peer.Report:input_type -> meshd.v1.Whereabouts
+	17, // 14: meshd.v1.Hosting.Provision:input_type -> meshd.v1.CreateRequest
+	6,  // 15: meshd.v1.Hosting.Inspect:input_type -> meshd.v1.InspectRequest
+	18, // 16: meshd.v1.Auditing.Records:input_type -> meshd.v1.AuditRequest
+	8,  // 17: meshd.v1.Enrolment.Enrol:input_type -> meshd.v1.EnrolRequest
+	0,  // 18: meshd.v1.Enrolment.Standing:input_type -> meshd.v1.LogIndex
+	1,  // 19: meshd.v1.Peer.Propose:output_type -> meshd.v1.Committed
+	0,  // 20: meshd.v1.Peer.ReadIndex:output_type -> meshd.v1.LogIndex
+	3,  // 21: meshd.v1.Peer.Follow:output_type -> meshd.v1.Update
+	16, // 22: meshd.v1.Peer.Relay:output_type -> meshd.v1.Packet
+	4,  // 23: meshd.v1.Peer.Report:output_type -> meshd.v1.PeerReport
+	19, // 24: meshd.v1.Hosting.Provision:output_type -> meshd.v1.CreateEvent
+	20, // 25: meshd.v1.Hosting.Inspect:output_type -> meshd.v1.EnvList
+	21, // 26: meshd.v1.Auditing.Records:output_type -> meshd.v1.AuditList
+	9,  // 27: meshd.v1.Enrolment.Enrol:output_type -> meshd.v1.EnrolReply
+	15, // 28: meshd.v1.Enrolment.Standing:output_type -> google.protobuf.Empty
+	19, // [19:29] is the sub-list for method output_type
+	9,  // [9:19] is the sub-list for method input_type
 	9,  // [9:9] is the sub-list for extension type_name
 	9,  // [9:9] is the sub-list for extension extendee
 	0,  // [0:9] is the sub-list for field type_name
@@ -723,6 +727,7 @@ func file_peer_proto_init() {
 	file_directory_proto_init()
 	file_envs_proto_init()
 	file_mesh_proto_init()
+	file_network_proto_init()
 	file_rule_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{

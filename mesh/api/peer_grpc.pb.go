@@ -23,6 +23,7 @@ const (
 	Peer_Propose_FullMethodName   = "/meshd.v1.Peer/Propose"
 	Peer_ReadIndex_FullMethodName = "/meshd.v1.Peer/ReadIndex"
 	Peer_Follow_FullMethodName    = "/meshd.v1.Peer/Follow"
+	Peer_Relay_FullMethodName     = "/meshd.v1.Peer/Relay"
 	Peer_Report_FullMethodName    = "/meshd.v1.Peer/Report"
 )
 
@@ -38,6 +39,8 @@ type PeerClient interface {
 	ReadIndex(ctx context.Context, in *emptypb.Empty, opts ...grpc.CallOption) (*LogIndex, error)
 	// Follow streams the caller's view of the directory, from an index on.
 	Follow(ctx context.Context, in *LogIndex, opts ...grpc.CallOption) (grpc.ServerStreamingClient[Update], error)
+	// Relay connects to a device, by its id. The two ends then prove their keys to each other, so the host learns nothing.
+	Relay(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[Packet, Packet], error)
 	// Report trades what two nodes know of each other and of the rest.
 	Report(ctx context.Context, in *Whereabouts, opts ...grpc.CallOption) (*PeerReport, error)
 }
@@ -89,6 +92,19 @@ func (c *peerClient) Follow(ctx context.Context, in *LogIndex, opts ...grpc.Call
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type Peer_FollowClient = grpc.ServerStreamingClient[Update]
 
+func (c *peerClient) Relay(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[Packet, Packet], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &Peer_ServiceDesc.Streams[1], Peer_Relay_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[Packet, Packet]{ClientStream: stream}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Peer_RelayClient = grpc.BidiStreamingClient[Packet, Packet]
+
 func (c *peerClient) Report(ctx context.Context, in *Whereabouts, opts ...grpc.CallOption) (*PeerReport, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(PeerReport)
@@ -111,6 +127,8 @@ type PeerServer interface {
 	ReadIndex(context.Context, *emptypb.Empty) (*LogIndex, error)
 	// Follow streams the caller's view of the directory, from an index on.
 	Follow(*LogIndex, grpc.ServerStreamingServer[Update]) error
+	// Relay connects to a device, by its id. The two ends then prove their keys to each other, so the host learns nothing.
+	Relay(grpc.BidiStreamingServer[Packet, Packet]) error
 	// Report trades what two nodes know of each other and of the rest.
 	Report(context.Context, *Whereabouts) (*PeerReport, error)
 	mustEmbedUnimplementedPeerServer()
@@ -131,6 +149,9 @@ func (UnimplementedPeerServer) ReadIndex(context.Context, *emptypb.Empty) (*LogI
 }
 func (UnimplementedPeerServer) Follow(*LogIndex, grpc.ServerStreamingServer[Update]) error {
 	return status.Error(codes.Unimplemented, "method Follow not implemented")
+}
+func (UnimplementedPeerServer) Relay(grpc.BidiStreamingServer[Packet, Packet]) error {
+	return status.Error(codes.Unimplemented, "method Relay not implemented")
 }
 func (UnimplementedPeerServer) Report(context.Context, *Whereabouts) (*PeerReport, error) {
 	return nil, status.Error(codes.Unimplemented, "method Report not implemented")
@@ -203,6 +224,13 @@ func _Peer_Follow_Handler(srv interface{}, stream grpc.ServerStream) error {
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type Peer_FollowServer = grpc.ServerStreamingServer[Update]
 
+func _Peer_Relay_Handler(srv interface{}, stream grpc.ServerStream) error {
+	return srv.(PeerServer).Relay(&grpc.GenericServerStream[Packet, Packet]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Peer_RelayServer = grpc.BidiStreamingServer[Packet, Packet]
+
 func _Peer_Report_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(Whereabouts)
 	if err := dec(in); err != nil {
@@ -246,6 +274,12 @@ var Peer_ServiceDesc = grpc.ServiceDesc{
 			StreamName:    "Follow",
 			Handler:       _Peer_Follow_Handler,
 			ServerStreams: true,
+		},
+		{
+			StreamName:    "Relay",
+			Handler:       _Peer_Relay_Handler,
+			ServerStreams: true,
+			ClientStreams: true,
 		},
 	},
 	Metadata: "peer.proto",

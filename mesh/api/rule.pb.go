@@ -153,6 +153,8 @@ const (
 	Access_ACCESS_HOST Access = 6
 	// As ACCESS_USER, and the workspace's former hosts, whose preview URLs go on working.
 	Access_ACCESS_VIEWER Access = 7
+	// The serving node's own member, from any of their nodes.
+	Access_ACCESS_OWN Access = 8
 )
 
 // Enum value maps for Access.
@@ -166,6 +168,7 @@ var (
 		5: "ACCESS_INTERNAL",
 		6: "ACCESS_HOST",
 		7: "ACCESS_VIEWER",
+		8: "ACCESS_OWN",
 	}
 	Access_value = map[string]int32{
 		"ACCESS_UNSPECIFIED": 0,
@@ -176,6 +179,7 @@ var (
 		"ACCESS_INTERNAL":    5,
 		"ACCESS_HOST":        6,
 		"ACCESS_VIEWER":      7,
+		"ACCESS_OWN":         8,
 	}
 )
 
@@ -411,7 +415,7 @@ const file_rule_proto_rawDesc = "" +
 	"ROUTE_NODE\x10\x02\x12\x0e\n" +
 	"\n" +
 	"ROUTE_HOST\x10\x03\x12\x0f\n" +
-	"\vROUTE_GUEST\x10\x04*\xa4\x01\n" +
+	"\vROUTE_GUEST\x10\x04*\xb4\x01\n" +
 	"\x06Access\x12\x16\n" +
 	"\x12ACCESS_UNSPECIFIED\x10\x00\x12\x10\n" +
 	"\fACCESS_LOCAL\x10\x01\x12\x11\n" +
@@ -420,7 +424,9 @@ const file_rule_proto_rawDesc = "" +
 	"\vACCESS_USER\x10\x04\x12\x13\n" +
 	"\x0fACCESS_INTERNAL\x10\x05\x12\x0f\n" +
 	"\vACCESS_HOST\x10\x06\x12\x11\n" +
-	"\rACCESS_VIEWER\x10\a:D\n" +
+	"\rACCESS_VIEWER\x10\a\x12\x0e\n" +
+	"\n" +
+	"ACCESS_OWN\x10\b:D\n" +
 	"\x04rule\x12\x1e.google.protobuf.MethodOptions\x18\xa1\x96\x03 \x01(\v2\x0e.meshd.v1.RuleR\x04rule:L\n" +
 	"\asubject\x12\x1d.google.protobuf.FieldOptions\x18\xa2\x96\x03 \x01(\x0e2\x11.meshd.v1.SubjectR\asubjectB)Z'github.com/meshd-project/meshd/mesh/apib\x06proto3"
 

@@ -250,7 +250,11 @@ type GuestConfig struct {
 	EnvName string                 `protobuf:"bytes,2,opt,name=env_name,json=envName,proto3" json:"env_name,omitempty"`
 	Limits  *Limits                `protobuf:"bytes,3,opt,name=limits,proto3" json:"limits,omitempty"`
 	// NAME=VALUE pairs for every command.
-	Env           []string `protobuf:"bytes,4,rep,name=env,proto3" json:"env,omitempty"`
+	Env []string `protobuf:"bytes,4,rep,name=env,proto3" json:"env,omitempty"`
+	// Whom the workspace serves: its owner, or its latest lease holder.
+	Member        string                  `protobuf:"bytes,5,opt,name=member,proto3" json:"member,omitempty"`
+	Author        *Author                 `protobuf:"bytes,6,opt,name=author,proto3" json:"author,omitempty"`
+	GitLogins     []*GuestConfig_GitLogin `protobuf:"bytes,7,rep,name=git_logins,json=gitLogins,proto3" json:"git_logins,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -309,6 +313,27 @@ func (x *GuestConfig) GetLimits() *Limits {
 func (x *GuestConfig) GetEnv() []string {
 	if x != nil {
 		return x.Env
+	}
+	return nil
+}
+
+func (x *GuestConfig) GetMember() string {
+	if x != nil {
+		return x.Member
+	}
+	return ""
+}
+
+func (x *GuestConfig) GetAuthor() *Author {
+	if x != nil {
+		return x.Author
+	}
+	return nil
+}
+
+func (x *GuestConfig) GetGitLogins() []*GuestConfig_GitLogin {
+	if x != nil {
+		return x.GitLogins
 	}
 	return nil
 }
@@ -1588,6 +1613,59 @@ func (x *TaskList) GetItems() []*Task {
 	return nil
 }
 
+// GitLogin is the placeholder that git gives a host as its password.
+type GuestConfig_GitLogin struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Host          string                 `protobuf:"bytes,1,opt,name=host,proto3" json:"host,omitempty"`
+	Placeholder   string                 `protobuf:"bytes,2,opt,name=placeholder,proto3" json:"placeholder,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GuestConfig_GitLogin) Reset() {
+	*x = GuestConfig_GitLogin{}
+	mi := &file_tasks_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GuestConfig_GitLogin) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GuestConfig_GitLogin) ProtoMessage() {}
+
+func (x *GuestConfig_GitLogin) ProtoReflect() protoreflect.Message {
+	mi := &file_tasks_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GuestConfig_GitLogin.ProtoReflect.Descriptor instead.
+func (*GuestConfig_GitLogin) Descriptor() ([]byte, []int) {
+	return file_tasks_proto_rawDescGZIP(), []int{1, 0}
+}
+
+func (x *GuestConfig_GitLogin) GetHost() string {
+	if x != nil {
+		return x.Host
+	}
+	return ""
+}
+
+func (x *GuestConfig_GitLogin) GetPlaceholder() string {
+	if x != nil {
+		return x.Placeholder
+	}
+	return ""
+}
+
 type CodeResult_Error struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -1599,7 +1677,7 @@ type CodeResult_Error struct {
 
 func (x *CodeResult_Error) Reset() {
 	*x = CodeResult_Error{}
-	mi := &file_tasks_proto_msgTypes[19]
+	mi := &file_tasks_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1611,7 +1689,7 @@ func (x *CodeResult_Error) String() string {
 func (*CodeResult_Error) ProtoMessage() {}
 
 func (x *CodeResult_Error) ProtoReflect() protoreflect.Message {
-	mi := &file_tasks_proto_msgTypes[19]
+	mi := &file_tasks_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1657,12 +1735,19 @@ const file_tasks_proto_rawDesc = "" +
 	"\bBootInfo\x12\x17\n" +
 	"\aboot_id\x18\x01 \x01(\tR\x06bootId\x127\n" +
 	"\tremembers\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\tremembers\x12\x12\n" +
-	"\x04busy\x18\x03 \x01(\bR\x04busy\"{\n" +
+	"\x04busy\x18\x03 \x01(\bR\x04busy\"\xbe\x02\n" +
 	"\vGuestConfig\x12\x15\n" +
 	"\x06env_id\x18\x01 \x01(\tR\x05envId\x12\x19\n" +
 	"\benv_name\x18\x02 \x01(\tR\aenvName\x12(\n" +
 	"\x06limits\x18\x03 \x01(\v2\x10.meshd.v1.LimitsR\x06limits\x12\x10\n" +
-	"\x03env\x18\x04 \x03(\tR\x03env\"\x1f\n" +
+	"\x03env\x18\x04 \x03(\tR\x03env\x12\x16\n" +
+	"\x06member\x18\x05 \x01(\tR\x06member\x12(\n" +
+	"\x06author\x18\x06 \x01(\v2\x10.meshd.v1.AuthorR\x06author\x12=\n" +
+	"\n" +
+	"git_logins\x18\a \x03(\v2\x1e.meshd.v1.GuestConfig.GitLoginR\tgitLogins\x1a@\n" +
+	"\bGitLogin\x12\x12\n" +
+	"\x04host\x18\x01 \x01(\tR\x04host\x12 \n" +
+	"\vplaceholder\x18\x02 \x01(\tR\vplaceholder\"\x1f\n" +
 	"\vAuthorities\x12\x10\n" +
 	"\x03pem\x18\x01 \x01(\fR\x03pem\"\xa4\x03\n" +
 	"\fStartRequest\x12\x1a\n" +
@@ -1822,7 +1907,7 @@ func file_tasks_proto_rawDescGZIP() []byte {
 }
 
 var file_tasks_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_tasks_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
+var file_tasks_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
 var file_tasks_proto_goTypes = []any{
 	(Wait_Until)(0),               // 0: meshd.v1.Wait.Until
 	(Exit_Cause)(0),               // 1: meshd.v1.Exit.Cause
@@ -1846,66 +1931,70 @@ var file_tasks_proto_goTypes = []any{
 	(*Screen)(nil),                // 19: meshd.v1.Screen
 	(*CodeResult)(nil),            // 20: meshd.v1.CodeResult
 	(*TaskList)(nil),              // 21: meshd.v1.TaskList
-	(*CodeResult_Error)(nil),      // 22: meshd.v1.CodeResult.Error
-	(*durationpb.Duration)(nil),   // 23: google.protobuf.Duration
-	(*Limits)(nil),                // 24: meshd.v1.Limits
-	(*timestamppb.Timestamp)(nil), // 25: google.protobuf.Timestamp
-	(*emptypb.Empty)(nil),         // 26: google.protobuf.Empty
+	(*GuestConfig_GitLogin)(nil),  // 22: meshd.v1.GuestConfig.GitLogin
+	(*CodeResult_Error)(nil),      // 23: meshd.v1.CodeResult.Error
+	(*durationpb.Duration)(nil),   // 24: google.protobuf.Duration
+	(*Limits)(nil),                // 25: meshd.v1.Limits
+	(*Author)(nil),                // 26: meshd.v1.Author
+	(*timestamppb.Timestamp)(nil), // 27: google.protobuf.Timestamp
+	(*emptypb.Empty)(nil),         // 28: google.protobuf.Empty
 }
 var file_tasks_proto_depIdxs = []int32{
-	23, // 0: meshd.v1.BootInfo.remembers:type_name -> google.protobuf.Duration
-	24, // 1: meshd.v1.GuestConfig.limits:type_name -> meshd.v1.Limits
-	7,  // 2: meshd.v1.StartRequest.code:type_name -> meshd.v1.Code
-	23, // 3: meshd.v1.StartRequest.timeout:type_name -> google.protobuf.Duration
-	8,  // 4: meshd.v1.StartRequest.terminal:type_name -> meshd.v1.TerminalSize
-	9,  // 5: meshd.v1.StartRequest.wait:type_name -> meshd.v1.Wait
-	23, // 6: meshd.v1.Wait.limit:type_name -> google.protobuf.Duration
-	0,  // 7: meshd.v1.Wait.until:type_name -> meshd.v1.Wait.Until
-	9,  // 8: meshd.v1.ReadRequest.wait:type_name -> meshd.v1.Wait
-	9,  // 9: meshd.v1.InputRequest.wait:type_name -> meshd.v1.Wait
-	8,  // 10: meshd.v1.ControlRequest.resize:type_name -> meshd.v1.TerminalSize
-	9,  // 11: meshd.v1.ControlRequest.wait:type_name -> meshd.v1.Wait
-	23, // 12: meshd.v1.WatchRequest.limit:type_name -> google.protobuf.Duration
-	14, // 13: meshd.v1.Stream.head:type_name -> meshd.v1.Span
-	14, // 14: meshd.v1.Stream.tail:type_name -> meshd.v1.Span
-	25, // 15: meshd.v1.Task.started_at:type_name -> google.protobuf.Timestamp
-	17, // 16: meshd.v1.Task.exit:type_name -> meshd.v1.Exit
-	1,  // 17: meshd.v1.Exit.cause:type_name -> meshd.v1.Exit.Cause
-	16, // 18: meshd.v1.TaskOutput.task:type_name -> meshd.v1.Task
-	15, // 19: meshd.v1.TaskOutput.stdout:type_name -> meshd.v1.Stream
-	15, // 20: meshd.v1.TaskOutput.stderr:type_name -> meshd.v1.Stream
-	19, // 21: meshd.v1.TaskOutput.screen:type_name -> meshd.v1.Screen
-	20, // 22: meshd.v1.TaskOutput.result:type_name -> meshd.v1.CodeResult
-	2,  // 23: meshd.v1.Screen.prompt:type_name -> meshd.v1.Screen.Prompt
-	22, // 24: meshd.v1.CodeResult.error:type_name -> meshd.v1.CodeResult.Error
-	16, // 25: meshd.v1.TaskList.items:type_name -> meshd.v1.Task
-	6,  // 26: meshd.v1.Tasks.Start:input_type -> meshd.v1.StartRequest
-	10, // 27: meshd.v1.Tasks.Read:input_type -> meshd.v1.ReadRequest
-	11, // 28: meshd.v1.Tasks.Input:input_type -> meshd.v1.InputRequest
-	12, // 29: meshd.v1.Tasks.Control:input_type -> meshd.v1.ControlRequest
-	26, // 30: meshd.v1.Tasks.List:input_type -> google.protobuf.Empty
-	13, // 31: meshd.v1.Tasks.Watch:input_type -> meshd.v1.WatchRequest
-	26, // 32: meshd.v1.Guest.Boot:input_type -> google.protobuf.Empty
-	4,  // 33: meshd.v1.Guest.Configure:input_type -> meshd.v1.GuestConfig
-	5,  // 34: meshd.v1.Guest.Trust:input_type -> meshd.v1.Authorities
-	26, // 35: meshd.v1.Guest.Fence:input_type -> google.protobuf.Empty
-	26, // 36: meshd.v1.Guest.Halt:input_type -> google.protobuf.Empty
-	18, // 37: meshd.v1.Tasks.Start:output_type -> meshd.v1.TaskOutput
-	18, // 38: meshd.v1.Tasks.Read:output_type -> meshd.v1.TaskOutput
-	18, // 39: meshd.v1.Tasks.Input:output_type -> meshd.v1.TaskOutput
-	18, // 40: meshd.v1.Tasks.Control:output_type -> meshd.v1.TaskOutput
-	21, // 41: meshd.v1.Tasks.List:output_type -> meshd.v1.TaskList
-	14, // 42: meshd.v1.Tasks.Watch:output_type -> meshd.v1.Span
-	3,  // 43: meshd.v1.Guest.Boot:output_type -> meshd.v1.BootInfo
-	26, // 44: meshd.v1.Guest.Configure:output_type -> google.protobuf.Empty
-	26, // 45: meshd.v1.Guest.Trust:output_type -> google.protobuf.Empty
-	26, // 46: meshd.v1.Guest.Fence:output_type -> google.protobuf.Empty
-	26, // 47: meshd.v1.Guest.Halt:output_type -> google.protobuf.Empty
-	37, // [37:48] is the sub-list for method output_type
-	26, // [26:37] is the sub-list for method input_type
-	26, // [26:26] is the sub-list for extension type_name
-	26, // [26:26] is the sub-list for extension extendee
-	0,  // [0:26] is the sub-list for field type_name
+	24, // 0: meshd.v1.BootInfo.remembers:type_name -> google.protobuf.Duration
+	25, // 1: meshd.v1.GuestConfig.limits:type_name -> meshd.v1.Limits
+	26, // 2: meshd.v1.GuestConfig.author:type_name -> meshd.v1.Author
+	22, // 3: meshd.v1.GuestConfig.git_logins:type_name -> meshd.v1.GuestConfig.GitLogin
+	7,  // 4: meshd.v1.StartRequest.code:type_name -> meshd.v1.Code
+	24, // 5: meshd.v1.StartRequest.timeout:type_name -> google.protobuf.Duration
+	8,  // 6: meshd.v1.StartRequest.terminal:type_name -> meshd.v1.TerminalSize
+	9,  // 7: meshd.v1.StartRequest.wait:type_name -> meshd.v1.Wait
+	24, // 8: meshd.v1.Wait.limit:type_name -> google.protobuf.Duration
+	0,  // 9: meshd.v1.Wait.until:type_name -> meshd.v1.Wait.Until
+	9,  // 10: meshd.v1.ReadRequest.wait:type_name -> meshd.v1.Wait
+	9,  // 11: meshd.v1.InputRequest.wait:type_name -> meshd.v1.Wait
+	8,  // 12: meshd.v1.ControlRequest.resize:type_name -> meshd.v1.TerminalSize
+	9,  // 13: meshd.v1.ControlRequest.wait:type_name -> meshd.v1.Wait
+	24, // 14: meshd.v1.WatchRequest.limit:type_name -> google.protobuf.Duration
+	14, // 15: meshd.v1.Stream.head:type_name -> meshd.v1.Span
+	14, // 16: meshd.v1.Stream.tail:type_name -> meshd.v1.Span
+	27, // 17: meshd.v1.Task.started_at:type_name -> google.protobuf.Timestamp
+	17, // 18: meshd.v1.Task.exit:type_name -> meshd.v1.Exit
+	1,  // 19: meshd.v1.Exit.cause:type_name -> meshd.v1.Exit.Cause
+	16, // 20: meshd.v1.TaskOutput.task:type_name -> meshd.v1.Task
+	15, // 21: meshd.v1.TaskOutput.stdout:type_name -> meshd.v1.Stream
+	15, // 22: meshd.v1.TaskOutput.stderr:type_name -> meshd.v1.Stream
+	19, // 23: meshd.v1.TaskOutput.screen:type_name -> meshd.v1.Screen
+	20, // 24: meshd.v1.TaskOutput.result:type_name -> meshd.v1.CodeResult
+	2,  // 25: meshd.v1.Screen.prompt:type_name -> meshd.v1.Screen.Prompt
+	23, // 26: meshd.v1.CodeResult.error:type_name -> meshd.v1.CodeResult.Error
+	16, // 27: meshd.v1.TaskList.items:type_name -> meshd.v1.Task
+	6,  // 28: meshd.v1.Tasks.Start:input_type -> meshd.v1.StartRequest
+	10, // 29: meshd.v1.Tasks.Read:input_type -> meshd.v1.ReadRequest
+	11, // 30: meshd.v1.Tasks.Input:input_type -> meshd.v1.InputRequest
+	12, // 31: meshd.v1.Tasks.Control:input_type -> meshd.v1.ControlRequest
+	28, // 32: meshd.v1.Tasks.List:input_type -> google.protobuf.Empty
+	13, // 33: meshd.v1.Tasks.Watch:input_type -> meshd.v1.WatchRequest
+	28, // 34: meshd.v1.Guest.Boot:input_type -> google.protobuf.Empty
+	4,  // 35: meshd.v1.Guest.Configure:input_type -> meshd.v1.GuestConfig
+	5,  // 36: meshd.v1.Guest.Trust:input_type -> meshd.v1.Authorities
+	28, // 37: meshd.v1.Guest.Fence:input_type -> google.protobuf.Empty
+	28, // 38: meshd.v1.Guest.Halt:input_type -> google.protobuf.Empty
+	18, // 39: meshd.v1.Tasks.Start:output_type -> meshd.v1.TaskOutput
+	18, // 40: meshd.v1.Tasks.Read:output_type -> meshd.v1.TaskOutput
+	18, // 41: meshd.v1.Tasks.Input:output_type -> meshd.v1.TaskOutput
+	18, // 42: meshd.v1.Tasks.Control:output_type -> meshd.v1.TaskOutput
+	21, // 43: meshd.v1.Tasks.List:output_type -> meshd.v1.TaskList
+	14, // 44: meshd.v1.Tasks.Watch:output_type -> meshd.v1.Span
+	3,  // 45: meshd.v1.Guest.Boot:output_type -> meshd.v1.BootInfo
+	28, // 46: meshd.v1.Guest.Configure:output_type -> google.protobuf.Empty
+	28, // 47: meshd.v1.Guest.Trust:output_type -> google.protobuf.Empty
+	28, // 48: meshd.v1.Guest.Fence:output_type -> google.protobuf.Empty
+	28, // 49: meshd.v1.Guest.Halt:output_type -> google.protobuf.Empty
+	39, // [39:50] is the sub-list for method output_type
+	28, // [28:39] is the sub-list for method input_type
+	28, // [28:28] is the sub-list for extension type_name
+	28, // [28:28] is the sub-list for extension extendee
+	0,  // [0:28] is the sub-list for field type_name
 }
 
 func init() { file_tasks_proto_init() }
@@ -1929,7 +2018,7 @@ func file_tasks_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_tasks_proto_rawDesc), len(file_tasks_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   20,
+			NumMessages:   21,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

@@ -7,13 +7,11 @@ package client
 import (
 	"context"
 	"errors"
-	"io"
 	"io/fs"
 	"net"
 	"sync/atomic"
 	"time"
 
-	"google.golang.org/grpc"
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/meshd-project/meshd/mesh/api"
@@ -29,6 +27,7 @@ var Empty = &emptypb.Empty{}
 type Client struct {
 	Mesh    api.MeshClient
 	Secrets api.SecretsClient
+	Folders api.FoldersClient
 	conn    *api.Conn
 	// mayHold is true once a call may have taken a lease.
 	mayHold atomic.Bool
@@ -51,7 +50,7 @@ func At(sockets ...string) *Client {
 // Over returns a client that reaches its node by dial.
 func Over(dial func(context.Context) (net.Conn, error)) *Client {
 	c := &Client{conn: api.NewConn(dial)}
-	c.Mesh, c.Secrets = api.NewMeshClient(c.conn), api.NewSecretsClient(c.conn)
+	c.Mesh, c.Secrets, c.Folders = api.NewMeshClient(c.conn), api.NewSecretsClient(c.conn), api.NewFoldersClient(c.conn)
 	return c
 }
 
@@ -96,26 +95,10 @@ func (c *Client) Create(ctx context.Context, r *api.CreateRequest, report func(*
 	if err != nil {
 		return nil, err
 	}
-	err = each(events, func(event *api.CreateEvent) error {
+	err = api.Each(events, func(event *api.CreateEvent) error {
 		status = event.GetStatus()
 		report(event)
 		return nil
 	})
 	return status, err
-}
-
-// each calls take for every message of a stream.
-func each[M any](stream grpc.ServerStreamingClient[M], take func(*M) error) error {
-	for {
-		message, err := stream.Recv()
-		if errors.Is(err, io.EOF) {
-			return nil
-		}
-		if err == nil {
-			err = take(message)
-		}
-		if err != nil {
-			return err
-		}
-	}
 }

@@ -10,7 +10,7 @@ import (
 )
 
 func report(lines grpc.ServerStreamingClient[api.Progress], progress func(string)) error {
-	return each(lines, func(p *api.Progress) error {
+	return api.Each(lines, func(p *api.Progress) error {
 		if p.GetLine() != "" {
 			progress(p.GetLine())
 		}
@@ -43,7 +43,11 @@ func (w *Workspace) Export(ctx context.Context, checkpoint string, to io.Writer)
 	if err != nil {
 		return err
 	}
-	return each(blobs, func(b *api.Blob) error {
+	return writeBlobs(blobs, to)
+}
+
+func writeBlobs(blobs grpc.ServerStreamingClient[api.Blob], to io.Writer) error {
+	return api.Each(blobs, func(b *api.Blob) error {
 		_, err := to.Write(b.GetData())
 		return err
 	})

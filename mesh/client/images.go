@@ -60,7 +60,7 @@ func (i Images) Pull(ctx context.Context, name string, progress func(string)) (p
 	if err != nil {
 		return nil, err
 	}
-	err = each(events, func(event *api.ImageEvent) error {
+	err = api.Each(events, func(event *api.ImageEvent) error {
 		if pulled = event.GetDone(); pulled == nil {
 			progress(event.GetProgress())
 		}

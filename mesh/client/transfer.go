@@ -88,7 +88,7 @@ func (w *Workspace) Remote(ctx context.Context, remote string) (*Source, error) 
 			return err
 		}
 		var last *api.Batch
-		err = each(batches, func(batch *api.Batch) error {
+		err = api.Each(batches, func(batch *api.Batch) error {
 			if root := batch.GetPieces(); last == nil && (len(root) == 0 || root[0].GetInfo().GetType() != info.GetType()) {
 				return fault.New(fault.Conflict, "%s changed as it was being copied", remote).Fix("try again")
 			}

@@ -26,6 +26,7 @@ type Workspace struct {
 	Policies  api.PoliciesClient
 	Gateway   api.GatewayClient
 	History   api.HistoryClient
+	Projects  api.ProjectsClient
 	client    *Client
 
 	mu sync.Mutex
@@ -41,6 +42,7 @@ func (c *Client) Workspace(ref string) *Workspace {
 	w.Tasks, w.Files, w.Lifecycle = api.NewTasksClient(conn), api.NewFilesClient(conn), api.NewLifecycleClient(conn)
 	w.Envs, w.Leases, w.History = api.NewEnvsClient(conn), api.NewLeasesClient(conn), api.NewHistoryClient(conn)
 	w.Previews, w.Policies, w.Gateway = api.NewPreviewsClient(conn), api.NewPoliciesClient(conn), api.NewGatewayClient(conn)
+	w.Projects = api.NewProjectsClient(conn)
 	return w
 }
 

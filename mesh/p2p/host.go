@@ -8,6 +8,7 @@ import (
 	"net"
 	"time"
 
+	"github.com/libp2p/go-libp2p/core/crypto"
 	"github.com/libp2p/go-libp2p/core/network"
 	"github.com/libp2p/go-libp2p/core/peer"
 	"github.com/libp2p/go-libp2p/core/peerstore"
@@ -33,6 +34,8 @@ const (
 	ProtocolEnrol Protocol = "/meshd/enrol/1"
 	ProtocolAPI   Protocol = "/meshd/api/1"
 	ProtocolRaft  Protocol = "/meshd/raft/1"
+	// ProtocolRelay is how a host passes a device another node's connection.
+	ProtocolRelay Protocol = "/meshd/relay/1"
 )
 
 const (
@@ -51,6 +54,7 @@ const (
 // key and one port, and a connection's first byte says which it is for.
 type Host struct {
 	id       string
+	key      crypto.PrivKey
 	peers    peerstore.Peerstore
 	main     *lane
 	raft     *lane
@@ -69,7 +73,7 @@ func New(id *identity.Identity, over Network) (*Host, error) {
 	if err != nil {
 		return nil, err
 	}
-	h := &Host{id: id.ID, peers: peers}
+	h := &Host{id: id.ID, key: id.Key, peers: peers}
 	if h.main, err = newLane(id, over, peers, tagMain); err != nil {
 		return nil, errors.Join(err, peers.Close())
 	}

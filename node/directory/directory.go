@@ -219,7 +219,7 @@ func (d *Directory) commit(ctx context.Context, from string, cmd *api.Command) (
 // subject is the id of the workspace that a member's command is about, if any.
 func subject(cmd *api.Command) string {
 	return cmd.GetEditEnv().GetId() + cmd.GetDeleteEnv().GetId() + cmd.GetUndeleteEnv().GetId() +
-		cmd.GetChangePreview().GetEnv() + cmd.GetSetEgress().GetEnv() + cmd.GetRecoverEnv().GetEnv() +
+		cmd.GetChangePreview().GetEnv() + cmd.GetSetEgress().GetEnv() + cmd.GetRecoverEnv().GetEnv() + cmd.GetGiveLease().GetEnv() + cmd.GetTransferEnv().GetEnv() +
 		cmd.GetAcquire().GetEnv() + cmd.GetRenew().GetEnv() + cmd.GetRelease().GetEnv()
 }
 

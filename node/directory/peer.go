@@ -2,6 +2,7 @@ package directory
 
 import (
 	"context"
+	"net"
 	"slices"
 	"time"
 
@@ -10,6 +11,7 @@ import (
 
 	"github.com/meshd-project/meshd/mesh/api"
 	"github.com/meshd-project/meshd/mesh/api/fault"
+	"github.com/meshd-project/meshd/mesh/api/tunnel"
 	"github.com/meshd-project/meshd/node/caller"
 )
 
@@ -86,4 +88,15 @@ func (d *Directory) HandOver(ctx context.Context) error {
 		}
 	}
 	return nil
+}
+
+// Relay implements api.PeerServer.
+func (s PeerService) Relay(stream grpc.BidiStreamingServer[api.Packet, api.Packet]) error {
+	ctx := stream.Context()
+	return tunnel.Serve(ctx, stream, func(id string) (net.Conn, error) {
+		if to := s.Directory.Roster().Node(id); to == nil || to.GetMember() != caller.From(ctx).Member() {
+			return nil, fault.New(fault.NotAllowed, "a host relays only between one member's machines")
+		}
+		return s.Directory.Links.Relay(ctx, id)
+	})
 }

@@ -15,6 +15,15 @@ import (
 
 // place chooses a new workspace's host. For a fork, it also fills in the request from the original.
 func (e *envs) place(ctx context.Context, r *api.CreateRequest) (*api.Node, error) {
+	if team, err := e.dir.Roster().Team(r.GetTeam()); err == nil && r.GetImage() == "" && r.GetOrigin() == nil {
+		template := team.GetTemplate()
+		if r.Image = template.GetImage(); template.GetEnv() != "" {
+			if env := e.dir.Env(template.GetEnv()); env.GetOwner() != team.GetName() || env.GetDeletedAt() != nil {
+				return nil, fault.New(fault.EnvNotFound, "the workspace that is %s's template is gone", team.GetName()).Fix("choose another with `meshctl team template`, or give --image")
+			}
+			r.Origin = &api.Origin{Env: template.GetEnv(), Checkpoint: template.GetCheckpoint()}
+		}
+	}
 	if r.GetOrigin() == nil {
 		return e.dir.Place(ctx, r.GetNode(), r.GetTeam())
 	}

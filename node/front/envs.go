@@ -14,6 +14,7 @@ import (
 	"github.com/meshd-project/meshd/mesh/api"
 	"github.com/meshd-project/meshd/mesh/api/fault"
 	"github.com/meshd-project/meshd/node/directory"
+	"github.com/meshd-project/meshd/node/holds"
 )
 
 // settleTime is how long a delete waits for the host to have stopped or purged the workspace.
@@ -21,7 +22,8 @@ const settleTime = 40 * time.Second
 
 type envs struct {
 	api.UnimplementedEnvsServer
-	dir *directory.Directory
+	dir      *directory.Directory
+	visitors visitors
 }
 
 // describe is a workspace as the directory alone has it.
@@ -184,4 +186,28 @@ func (e *envs) Undelete(ctx context.Context, _ *emptypb.Empty) (*api.EnvStatus, 
 		return nil, err
 	}
 	return e.change(ctx, askTime, env, &api.Command{Op: &api.Command_UndeleteEnv{UndeleteEnv: &api.Command_EnvId{Id: env.GetId()}}})
+}
+
+func (e *envs) Transfer(ctx context.Context, h *api.Handover) (*api.EnvStatus, error) {
+	env, err := e.dir.Target(ctx)
+	if err != nil {
+		return nil, err
+	}
+	h.Env = env.GetId()
+	if _, err := e.dir.Propose(ctx, &api.Command{Op: &api.Command_TransferEnv{TransferEnv: h}}); err != nil {
+		return nil, err
+	}
+	e.dir.Tell(ctx, env.GetNode())
+	// The caller may no longer see it.
+	env = directory.WithoutLease(env)
+	env.Owner, env.Team = h.GetTo(), h.GetTeam()
+	return describe(e.dir, env), nil
+}
+
+func (e *envs) Join(ctx context.Context, v *api.Visitor) (*api.VisitorList, error) {
+	env, err := e.dir.Target(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return &api.VisitorList{Items: e.visitors.join(holds.From(ctx), env.GetId(), v.GetName())}, nil
 }

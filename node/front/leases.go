@@ -8,6 +8,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/emptypb"
 
+	"github.com/meshd-project/meshd/leases/state"
 	"github.com/meshd-project/meshd/mesh/api"
 	"github.com/meshd-project/meshd/mesh/api/fault"
 	"github.com/meshd-project/meshd/node/directory"
@@ -15,8 +16,6 @@ import (
 )
 
 const (
-	// explicit is the id of a member's one explicit hold, whichever of their machines takes, renews or releases it.
-	explicit   = "explicit"
 	defaultTTL = 30 * time.Minute
 )
 
@@ -32,7 +31,7 @@ func (l *leases) change(ctx context.Context, ttl *durationpb.Duration, command f
 	if err != nil {
 		return nil, err
 	}
-	committed, err := l.dir.Propose(ctx, command(&api.Command_HoldChange{Env: env.GetId(), Hold: &api.Hold{Id: explicit, Ttl: ttl}}))
+	committed, err := l.dir.Propose(ctx, command(&api.Command_HoldChange{Env: env.GetId(), Hold: &api.Hold{Id: state.ExplicitHold, Ttl: ttl}}))
 	if err != nil {
 		return nil, err
 	}
@@ -75,4 +74,10 @@ func (l *leases) EndHold(ctx context.Context, _ *emptypb.Empty) (*emptypb.Empty,
 func (*leases) EndSession(ctx context.Context, _ *emptypb.Empty) (*emptypb.Empty, error) {
 	holds.From(ctx).End(ctx)
 	return &emptypb.Empty{}, nil
+}
+
+func (l *leases) Give(ctx context.Context, h *api.Handover) (*api.EnvStatus, error) {
+	return l.change(ctx, cmp.Or(h.GetTtl(), durationpb.New(defaultTTL)), func(c *api.Command_HoldChange) *api.Command {
+		return &api.Command{Op: &api.Command_GiveLease{GiveLease: &api.Handover{Env: c.GetEnv(), To: h.GetTo(), Ttl: c.GetHold().GetTtl()}}}
+	})
 }

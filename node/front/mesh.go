@@ -199,3 +199,29 @@ func (m *mesh) Shutdown(context.Context, *emptypb.Empty) (*emptypb.Empty, error)
 	m.shutdown()
 	return &emptypb.Empty{}, nil
 }
+
+func (m *mesh) SetAuthor(ctx context.Context, a *api.Author) (*api.Author, error) {
+	_, err := m.change(ctx, &api.Command{Op: &api.Command_SetAuthor{SetAuthor: a}})
+	return a, err
+}
+
+func (m *mesh) SetTemplate(ctx context.Context, team *api.Team) (*api.Team, error) {
+	if template := team.GetTemplate(); template.GetEnv() != "" {
+		env, err := m.dir.Find(ctx, template.GetEnv())
+		if err != nil {
+			return nil, err
+		}
+		list, err := api.NewHistoryClient(m.dir.Links.To(env.GetNode())).List(api.HeaderEnv.Set(m.dir.Stamp(ctx), env.GetId()), &emptypb.Empty{})
+		if err != nil {
+			return nil, err
+		}
+		if !slices.ContainsFunc(list.GetItems(), func(c *api.Checkpoint) bool {
+			return c.GetName() == template.GetCheckpoint() && c.GetKind() == api.Checkpoint_KIND_NAMED
+		}) {
+			return nil, fault.New(fault.NotFound, "%s has no named checkpoint %.64q", env.GetName(), template.GetCheckpoint()).Fix("make one with `meshctl env checkpoint`")
+		}
+		template.Env = env.GetId()
+	}
+	_, err := m.change(ctx, &api.Command{Op: &api.Command_SetTemplate{SetTemplate: team}})
+	return team, err
+}

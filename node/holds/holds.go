@@ -7,6 +7,7 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/protobuf/types/known/durationpb"
@@ -38,6 +39,8 @@ type Session struct {
 	keeper *Keeper
 	mu     sync.Mutex
 	slots  map[string]*slot
+	// Closed is true once the connection is.
+	Closed atomic.Bool
 }
 
 // slot is the session's dealings with one workspace.

@@ -5,8 +5,6 @@ package hosting
 import (
 	"context"
 	"crypto/rand"
-	"errors"
-	"io"
 	"slices"
 	"time"
 
@@ -74,16 +72,13 @@ func (h *Host) send(ctx context.Context, w *workspaces.Workspace, to string, r *
 	r.Ticket, revoke = h.ticket(w.ID, to, r.GetMove() != "")
 	defer revoke()
 	lines, err := api.NewCopiesClient(h.dir.Links.To(to)).Fetch(h.dir.Stamp(ctx), r)
-	for err == nil {
-		var line *api.Progress
-		if line, err = lines.Recv(); err == nil {
-			progress(line.GetLine())
-		}
+	if err != nil {
+		return err
 	}
-	if errors.Is(err, io.EOF) {
+	return api.Each(lines, func(line *api.Progress) error {
+		progress(line.GetLine())
 		return nil
-	}
-	return err
+	})
 }
 
 type copies struct {

@@ -71,18 +71,12 @@ func (s history) Restore(ctx context.Context, r *api.CheckpointName) (*api.Check
 	return w.Restore(ctx, r.GetName(), caller.From(ctx).Member())
 }
 
-type blobWriter struct {
-	grpc.ServerStreamingServer[api.Blob]
-}
-
-func (b blobWriter) Write(data []byte) (int, error) { return len(data), b.Send(&api.Blob{Data: data}) }
-
 func (s history) Export(r *api.CheckpointName, stream grpc.ServerStreamingServer[api.Blob]) error {
 	w, err := s.h.called(stream.Context())
 	if err != nil {
 		return err
 	}
-	out := bufio.NewWriterSize(blobWriter{stream}, 1<<20)
+	out := bufio.NewWriterSize(api.BlobWriter(stream.Send), 1<<20)
 	return cmp.Or(w.Export(stream.Context(), r.GetName(), out), out.Flush())
 }
 

@@ -48,6 +48,7 @@ func New(dir *directory.Directory, manager *workspaces.Manager, keeper *secrets.
 	api.RegisterHistoryServer(services, history{h: h})
 	api.RegisterDrainingServer(services, draining{h: h})
 	api.RegisterCopiesServer(services, copies{h: h})
+	api.RegisterChangesServer(services, changes{h: h})
 	manager.Govern(h.rules)
 	manager.Images.Peers.Store(new(h.imagePeers))
 	return h
@@ -86,7 +87,7 @@ func (h *Host) workspace(id string) (*workspaces.Workspace, error) {
 	} else if w == nil {
 		return nil, fault.New(fault.EnvNotFound, "workspace %s was deleted", id)
 	}
-	if err := h.record(w); err != nil && (w.Record().GetEnv().GetDeletedAt() != nil || w.Record().GetCopy()) {
+	if err := h.record(w); err != nil && (w.Record().GetEnv().GetDeletedAt() != nil || w.Record().GetCopy() || w.Record().GetEnv().GetOwner() != h.dir.Env(id).GetOwner()) {
 		return nil, err
 	}
 	return w, nil

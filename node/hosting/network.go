@@ -3,6 +3,7 @@
 package hosting
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net"
@@ -12,12 +13,13 @@ import (
 	"github.com/meshd-project/meshd/leases/state"
 	"github.com/meshd-project/meshd/mesh/api"
 	"github.com/meshd-project/meshd/runtime/gateway"
+	"github.com/meshd-project/meshd/runtime/workspaces"
 )
 
 // rules reads the directory, so a change counts from the workspace's next connection on.
 func (h *Host) rules(id string) gateway.Rules {
 	env := h.Env(id)
-	if env == nil || h.dir.Self() == nil {
+	if w := h.manager.Get(id); env == nil || w == nil || h.dir.Self() == nil || w.Record().GetEnv().GetOwner() != env.GetOwner() {
 		return gateway.Closed
 	}
 	rules := gateway.Rules{Egress: env.GetEgress(), Opened: h.dir.Self().GetOpened()}
@@ -32,11 +34,27 @@ func (h *Host) rules(id string) gateway.Rules {
 	return rules
 }
 
-func (h *Host) placeholders(id string) (vars []string) {
-	for _, secret := range h.rules(id).Secrets {
-		vars = append(vars, secret.GetName()+"="+secret.Placeholder())
+// personal is the part of a guest's settings that depends on whom the workspace serves.
+func (h *Host) personal(w *workspaces.Workspace) *api.GuestConfig {
+	env := cmp.Or(h.Env(w.ID), &api.Env{})
+	config := &api.GuestConfig{Member: env.GetOwner()}
+	if env.GetTeam() {
+		// Between leases it stays the last holder's, which spares a holder's every command a change.
+		config.Member = cmp.Or(env.GetLease().GetHolder(), w.Served())
 	}
-	return vars
+	member, _ := h.dir.Roster().Member(config.GetMember())
+	if config.Author = member.GetAuthor(); config.GetAuthor() == nil && env.GetTeam() && member != nil {
+		config.Author = &api.Author{Name: member.GetName(), Email: member.GetName() + "@meshd.invalid"}
+	}
+	for _, secret := range h.dir.SecretsFor(env) {
+		config.Env = append(config.Env, secret.GetName()+"="+secret.Placeholder())
+		for _, host := range secret.GetHosts() {
+			if secret.GetShared() || secret.GetMember() == config.GetMember() {
+				config.GitLogins = append(config.GitLogins, &api.GuestConfig_GitLogin{Host: host, Placeholder: secret.Placeholder()})
+			}
+		}
+	}
+	return config
 }
 
 // Nudge implements router.Host.

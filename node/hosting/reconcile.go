@@ -155,10 +155,16 @@ func (h *Host) record(w *workspaces.Workspace) error {
 		return nil
 	}
 	now := &recorded{h.dir.Env(w.ID), h.dir.Generation()}
-	w.SetVars(h.placeholders(w.ID))
+	w.Serve(h.personal(w))
 	if now.env.GetNode() == h.dir.Links.Self {
 		if err := w.TakeOver(h.ctx); err != nil {
 			return err
+		}
+		// What its former users have left running must not get to use the new owner's secrets.
+		if now.env.GetOwner() != w.Record().GetEnv().GetOwner() && !now.env.GetTeam() {
+			if err := w.Stop(h.ctx); err != nil {
+				return err
+			}
 		}
 		if err := w.Update(h.dir.Roster().GetMeshId(), directory.WithoutLease(now.env), h.limits(now.env, w.Record().GetLimits())); err != nil {
 			return err

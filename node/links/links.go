@@ -81,7 +81,7 @@ func (l *Links) Online(id string) bool {
 	return id == l.Self || l.Host.IsConnected(id, p2p.ProtocolAPI)
 }
 
-// To returns the connection to a host, which dials when it is used.
+// To returns the connection to a node, which dials when it is used.
 func (l *Links) To(id string) grpc.ClientConnInterface {
 	if id == l.Self {
 		return l.Loop
@@ -100,6 +100,9 @@ func (l *Links) To(id string) grpc.ClientConnInterface {
 // dialAPI first asks whether the host still takes this node for a member. A
 // stream that is refused comes with no reason, and looks like any broken one.
 func (l *Links) dialAPI(ctx context.Context, id string) (net.Conn, error) {
+	if l.State.Roster().Node(id).GetRole() == api.Role_ROLE_DEVICE {
+		return l.dialDevice(ctx, id)
+	}
 	conn := api.NewConn(func(ctx context.Context) (net.Conn, error) { return l.dial(ctx, id, p2p.ProtocolEnrol) })
 	defer conn.Close()
 	asking, cancel := context.WithTimeout(ctx, greetTime)
@@ -114,7 +117,11 @@ func (l *Links) dialAPI(ctx context.Context, id string) (net.Conn, error) {
 }
 
 func (l *Links) offline(id string) error {
-	return fault.New(fault.NodeOffline, "host %s cannot be reached", l.State.Roster().Node(id).GetName()).
+	node, kind := l.State.Roster().Node(id), "host"
+	if node.GetRole() == api.Role_ROLE_DEVICE {
+		kind = "device"
+	}
+	return fault.New(fault.NodeOffline, "%s %s cannot be reached", kind, node.GetName()).
 		Fix("check that it is on and that meshd runs there")
 }
 

@@ -108,6 +108,11 @@ func (r *Router) checkAccess(c call) (caller.Caller, error) {
 			return who, nil
 		}
 		return who, fault.New(fault.NotAllowed, "only %s or an admin may do that on %s", d.Self().GetMember(), d.Self().GetName())
+	case api.Access_ACCESS_OWN:
+		if who.Member() == d.Self().GetMember() {
+			return who, nil
+		}
+		return who, fault.New(fault.NotAllowed, "only %s may do that on %s", d.Self().GetMember(), d.Self().GetName())
 	case api.Access_ACCESS_HOST:
 		if who.Node.IsHost() {
 			return who, nil

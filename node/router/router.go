@@ -118,6 +118,7 @@ func (s sessions) TagConn(ctx context.Context, _ *stats.ConnTagInfo) context.Con
 
 func (sessions) HandleConn(ctx context.Context, event stats.ConnStats) {
 	if _, ended := event.(*stats.ConnEnd); ended {
+		holds.From(ctx).Closed.Store(true)
 		holds.From(ctx).End(ctx)
 	}
 }

@@ -9,8 +9,8 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
+	"unsafe"
 
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
@@ -63,10 +63,7 @@ func openBtrfs(root, image string) (_ *btrfs, err error) {
 	return b, err
 }
 
-func (b *btrfs) create(path string) error {
-	_, err := run("btrfs", "subvolume", "create", path)
-	return err
-}
+func (*btrfs) create(path string) error { return makeSubvolume(path, "") }
 
 func (b *btrfs) remove(path string) error {
 	if _, err := run("btrfs", "subvolume", "delete", path); err != nil {
@@ -77,9 +74,10 @@ func (b *btrfs) remove(path string) error {
 	return err
 }
 
-func (b *btrfs) setQuota(path string, bytes int64) error {
-	_, err := run("btrfs", "qgroup", "limit", strconv.FormatInt(bytes, 10), path)
-	return err
+func (*btrfs) setQuota(path string, bytes int64) error {
+	// struct btrfs_ioctl_qgroup_limit_args, for the subvolume's own group.
+	const maxReferenced = 1
+	return ioctl(path, "limit", iocQgroupLimit, unsafe.Pointer(&[6]uint64{1: maxReferenced, 2: uint64(bytes)}))
 }
 
 func (b *btrfs) usage(path string) (int64, error) {

@@ -125,6 +125,9 @@ func (s *Store) Remove(id string) error {
 	return s.backend.remove(s.path(id))
 }
 
+// NoQuota lifts the bound.
+const NoQuota = -1
+
 // SetQuota bounds what a disk may hold.
 func (s *Store) SetQuota(id string, bytes int64) error { return s.backend.setQuota(s.path(id), bytes) }
 

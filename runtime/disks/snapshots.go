@@ -30,10 +30,7 @@ func IsScratch(id string) bool { return strings.HasPrefix(id, scratchPrefix+"_")
 func (s *Store) CanSnapshot() bool { return s.Kind == Btrfs }
 
 // Snapshot makes one disk a copy of another, in constant time once that is flushed, and durably.
-func (s *Store) Snapshot(from, to string) error {
-	_, err := run("btrfs", "subvolume", "snapshot", s.path(from), s.path(to))
-	return err
-}
+func (s *Store) Snapshot(from, to string) error { return makeSubvolume(s.path(to), s.path(from)) }
 
 // Flush writes all that is in memory of the disks' files.
 func (s *Store) Flush() error {

@@ -28,6 +28,7 @@ import (
 	"github.com/meshd-project/meshd/runtime/guest/files"
 	"github.com/meshd-project/meshd/runtime/guest/network"
 	"github.com/meshd-project/meshd/runtime/guest/proc"
+	"github.com/meshd-project/meshd/runtime/guest/project"
 	"github.com/meshd-project/meshd/runtime/guest/tasks"
 	"github.com/meshd-project/meshd/runtime/layout"
 )
@@ -40,9 +41,10 @@ const (
 
 type guest struct {
 	api.UnimplementedGuestServer
-	ledger *calls.Ledger
-	fence  calls.Fence
-	tasks  *tasks.Service
+	ledger  *calls.Ledger
+	fence   calls.Fence
+	tasks   *tasks.Service
+	project *project.Service
 }
 
 // Serve runs the guest until the workspace is killed. The user and the directory are the image's.
@@ -66,6 +68,7 @@ func Serve(user, dir string) error {
 	accounts := &proc.Accounts{Spawner: proc.NewSpawner(), ImageUser: user, ImageDir: dir, ImageEnv: os.Environ()}
 	g := &guest{ledger: calls.NewLedger()}
 	g.tasks = tasks.New(accounts, g.ledger)
+	g.project = project.New(accounts, g.ledger, g.tasks.StartBackground)
 	g.fence.End = g.tasks.EndForeground
 	go func() {
 		// So that the first command finds it ready.
@@ -77,6 +80,7 @@ func Serve(user, dir string) error {
 	api.RegisterGuestServer(server, g)
 	api.RegisterTasksServer(server, g.tasks)
 	api.RegisterFilesServer(server, &files.Service{Accounts: accounts, Ledger: g.ledger})
+	api.RegisterProjectsServer(server, g.project)
 	api.RegisterPortsServer(server, network.Ports{})
 	return server.Serve(hostOnly{listener})
 }
@@ -102,7 +106,7 @@ func (g *guest) Boot(context.Context, *emptypb.Empty) (*api.BootInfo, error) {
 }
 
 func (g *guest) Configure(_ context.Context, c *api.GuestConfig) (*emptypb.Empty, error) {
-	g.tasks.Env.Store(new(append(c.GetEnv(), "MESHD_ENV_ID="+c.GetEnvId(), "MESHD_ENV_NAME="+c.GetEnvName())))
+	g.tasks.Env.Store(new(append(c.GetEnv(), project.GitVariable, "MESHD_ENV_ID="+c.GetEnvId(), "MESHD_ENV_NAME="+c.GetEnvName())))
 	// This limit counts by user, so a fork bomb stops short of the cgroup's and leaves the guest its threads.
 	var limit unix.Rlimit
 	if unix.Getrlimit(unix.RLIMIT_NPROC, &limit) == nil {
@@ -110,6 +114,7 @@ func (g *guest) Configure(_ context.Context, c *api.GuestConfig) (*emptypb.Empty
 		_ = unix.Setrlimit(unix.RLIMIT_NPROC, &limit)
 	}
 	network.NameHost(c.GetEnvName())
+	g.project.Configure(c)
 	return &emptypb.Empty{}, nil
 }
 

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/meshd-project/meshd/mesh/api"
+	"github.com/meshd-project/meshd/runtime/disks"
 	"github.com/meshd-project/meshd/runtime/engine"
 	"github.com/meshd-project/meshd/runtime/gateway"
 )
@@ -70,7 +71,8 @@ func (m *Manager) run(ctx context.Context, disk string, limits *api.Limits) (*bo
 	if err != nil {
 		return nil, err
 	}
-	if err := m.Disks.SetQuota(disk, limits.GetDiskBytes()); err != nil {
+	// An overlay that cannot write as it is mounted is read-only, and a full disk could then never be cleaned up.
+	if err := m.Disks.SetQuota(disk, disks.NoQuota); err != nil {
 		return nil, err
 	}
 	c, err := m.engine.Run(ctx, engine.Spec{
@@ -79,6 +81,9 @@ func (m *Manager) run(ctx context.Context, disk string, limits *api.Limits) (*bo
 	})
 	if err != nil {
 		return nil, err
+	}
+	if err := m.Disks.SetQuota(disk, limits.GetDiskBytes()); err != nil {
+		return nil, errors.Join(err, c.Remove(ctx))
 	}
 	b, err := m.newBoot(c)
 	if err != nil {
@@ -103,6 +108,10 @@ func (m *Manager) configure(ctx context.Context, b *boot, config *api.GuestConfi
 		}
 		b.limits = limits
 	}
+	// The guest's turn comes last, since it runs the project's start commands.
+	if err := errors.Join(m.Disks.Claim(b.Disk()), m.trust(ctx, b), b.SetHostname(config.GetEnvName())); err != nil {
+		return err
+	}
 	_, err := api.NewGuestClient(b.guest).Configure(ctx, config)
-	return errors.Join(m.Disks.Claim(b.Disk()), err, m.trust(ctx, b), b.SetHostname(config.GetEnvName()))
+	return err
 }

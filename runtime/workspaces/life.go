@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"os"
-	"slices"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -44,7 +43,7 @@ func (w *Workspace) wakeOnce() *waking {
 		w.mu.Lock()
 		defer w.mu.Unlock()
 		w.waking, w.failure = nil, attempt.err
-		w.ready = attempt.err == nil && slices.Equal(w.vars, w.boot.config.GetEnv())
+		w.ready = attempt.err == nil && proto.Equal(w.guestConfig(), w.boot.config)
 		switch {
 		case attempt.err == nil:
 		case w.gate != nil || w.record.GetCopy():
@@ -60,7 +59,7 @@ func (w *Workspace) wakeOnce() *waking {
 
 func (w *Workspace) wake(ctx context.Context, progress func(string)) error {
 	w.mu.Lock()
-	record, b, vars, gone := w.record, w.boot, w.vars, w.purged || w.record.GetEnv().GetDeletedAt() != nil
+	record, b, config, gone := w.record, w.boot, w.guestConfig(), w.purged || w.record.GetEnv().GetDeletedAt() != nil
 	w.mu.Unlock()
 	if gone {
 		return fault.New(fault.EnvNotFound, "workspace %s was deleted", record.GetEnv().GetName())
@@ -85,7 +84,6 @@ func (w *Workspace) wake(ctx context.Context, progress func(string)) error {
 		}
 		w.setFrozen(b, false)
 	}
-	config := &api.GuestConfig{EnvId: w.ID, EnvName: record.GetEnv().GetName(), Limits: record.GetLimits(), Env: vars}
 	if proto.Equal(config, b.config) {
 		return nil
 	}

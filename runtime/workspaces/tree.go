@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"time"
 
+	"google.golang.org/grpc"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
@@ -228,4 +229,30 @@ func (w *Workspace) Export(ctx context.Context, name string, to io.Writer) error
 		env := w.Record().GetEnv()
 		return w.m.Images.Export(ctx, to, w.Record().GetDisk(), env.GetName(), func(layer io.Writer) error { return trees.WriteLayer(layer, t.Manifest, t.Files) })
 	})
+}
+
+// Peek runs a checkpoint in a container that has no way out, and starts none of its commands, while use runs.
+func (w *Workspace) Peek(ctx context.Context, name string, use func(guest grpc.ClientConnInterface) error) (err error) {
+	c, err := w.Checkpoint(name)
+	if err != nil {
+		return err
+	}
+	scratch, err := w.build(ctx, c.GetId())
+	if err != nil {
+		return err
+	}
+	own := context.WithoutCancel(ctx)
+	defer func() { err = errors.Join(err, w.m.removeDisk(own, scratch)) }()
+	if err := w.m.Images.PinLike(own, scratch, w.Record().GetDisk()); err != nil {
+		return err
+	}
+	b, err := w.m.run(own, scratch, w.Record().GetLimits())
+	if err != nil {
+		return err
+	}
+	defer func() {
+		b.detach()
+		err = errors.Join(err, b.Remove(own))
+	}()
+	return use(b.guest)
 }

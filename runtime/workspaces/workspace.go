@@ -4,7 +4,6 @@ package workspaces
 
 import (
 	"context"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -38,7 +37,8 @@ type Workspace struct {
 	// record is replaced, never changed.
 	record *api.HostedEnv
 	login  *api.RegistryLogin
-	vars   []string
+	// personal is the part of the guest's settings that is not in the record.
+	personal *api.GuestConfig
 	// boot is nil while the workspace is stopped.
 	boot *boot
 	// ready is true while boot needs nothing done to serve a call.
@@ -125,13 +125,27 @@ func (w *Workspace) Update(meshID string, env *api.Env, limits *api.Limits) erro
 	return err
 }
 
-// SetVars sets the NAME=VALUE pairs that commands get from the next call on. They are not stored.
-func (w *Workspace) SetVars(vars []string) {
+// Serve says whom the workspace serves from the next call on, with what variables and logins. None of it is stored.
+func (w *Workspace) Serve(personal *api.GuestConfig) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if !slices.Equal(w.vars, vars) {
-		w.vars, w.ready = vars, false
+	if !proto.Equal(w.personal, personal) {
+		w.personal, w.ready = personal, false
 	}
+}
+
+// Served is the member that Serve last named.
+func (w *Workspace) Served() string {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.personal.GetMember()
+}
+
+// guestConfig needs the mutex.
+func (w *Workspace) guestConfig() *api.GuestConfig {
+	config := &api.GuestConfig{EnvId: w.ID, EnvName: w.record.GetEnv().GetName(), Limits: w.record.GetLimits()}
+	proto.Merge(config, w.personal)
+	return config
 }
 
 // Status reports the state, and wakes nothing.

@@ -34,7 +34,7 @@ func Root() *command {
 		Example: "meshctl env create api\nmeshctl exec 'python3 --version'",
 		Sub: slices.Concat(
 			envCommands(), execCommands(), terminalCommands(), fileCommands(), leaseCommands(), imageCommands(),
-			previewCommands(), sshCommands(), []*command{egressCommand(), secretCommand()}, meshCommands(), peopleCommands(),
+			projectCommands(), previewCommands(), sshCommands(), []*command{egressCommand(), secretCommand()}, meshCommands(), peopleCommands(),
 			[]*command{{
 				Name: "mcp", Usage: "serve the MCP tools to an agent on stdin and stdout",
 				Example: "claude mcp add meshd -- meshctl mcp", Flags: flags{envFlag()}, Run: online(serveMCP),
@@ -81,7 +81,15 @@ func envFlag() cli.Flag {
 }
 
 // inside is the workspace of a command that acts inside one.
-func (c *call) inside() *client.Workspace { return c.client.Workspace(c.String("env")) }
+func (c *call) inside() *client.Workspace {
+	if ref := c.String("env"); ref != "" {
+		return c.client.Workspace(ref)
+	}
+	return c.client.Workspace(client.Bound(".").Id)
+}
+
+// ofRun is the workspace of an agent's run, if one is named.
+func (c *call) ofRun(string) *client.Workspace { return c.inside() }
 
 // named is the workspace of a command whose first argument names one.
 func (c *call) named() *client.Workspace {
@@ -150,7 +158,8 @@ func serveMCP(c *call) (result, error) {
 	}
 	ctx, stop := c.interruptible()
 	defer stop()
-	err := mcp.ServeStdio(ctx, c.client, mcp.Options{Env: c.String("env"), LocalRoot: os.Getenv(mcp.LocalRootVar)})
+	go c.client.Introduce(ctx)
+	err := mcp.ServeStdio(ctx, c.client, mcp.Options{Binding: client.Bound("."), Env: c.String("env"), LocalRoot: os.Getenv(mcp.LocalRootVar)})
 	if errors.Is(err, context.Canceled) {
 		err = nil
 	}

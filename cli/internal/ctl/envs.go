@@ -40,8 +40,8 @@ func envCommands() []*command {
 	return []*command{
 		{Name: "env", Usage: "create and manage workspaces", Sub: append([]*command{
 			{
-				Name: "create", Args: "[NAME]", Usage: "create a workspace and select it", Example: "meshctl env create api --team core", Run: online(createEnv),
-				Flags: append(slices.Concat(placementFlags(), replicaFlags()), text("description", "say what it is for in `TEXT`"), text("team", "it belongs to `TEAM`")),
+				Name: "create", Args: "[NAME]", Usage: "create a workspace and select it", Example: "meshctl env create api --team core --repo git@github.com:example/api.git\nmeshctl env create --from .", Run: online(createEnv),
+				Flags: append(slices.Concat(placementFlags(), seedFlags(), replicaFlags()), text("description", "say what it is for in `TEXT`"), text("team", "it belongs to `TEAM`")),
 			},
 			{
 				Name: "list", Usage: "list the workspaces that you can use", Example: "meshctl env list", Run: online(listEnvs),
@@ -49,7 +49,9 @@ func envCommands() []*command {
 			},
 			one("use", "ENV", "select the workspace for commands that name none", "selected %s, which is %s", nil,
 				func(c *call, w *client.Workspace) (*api.EnvStatus, error) {
-					return w.Envs.Select(c.Ctx(), client.Empty)
+					s, err := w.Envs.Select(c.Ctx(), client.Empty)
+					c.warnIfBound(s)
+					return s, err
 				}),
 			{Name: "status", Args: "[ENV]", Usage: "show a workspace, without waking it", Example: "meshctl env status api", Flags: flags{envFlag()}, Run: online(envStatus)},
 			{Name: "stats", Args: "[ENV]", Usage: "show its use of disk, memory, CPU and processes", Example: "meshctl env stats api", Flags: flags{envFlag()}, Run: online(envStats)},
@@ -75,6 +77,10 @@ func envCommands() []*command {
 				Name: "delete", Args: "ENV", Usage: "delete it, keeping the disk for 24 hours", Example: "meshctl env delete api", Run: online(deleteEnv),
 				Flags: flags{toggle("purge", "destroy the disk now, for good")},
 			},
+			{
+				Name: "transfer", Args: "ENV", Usage: "give it to a team or a member, without your secrets", Example: "meshctl env transfer api --team core", Run: online(transferEnv),
+				Flags: flags{text("team", "to `TEAM`"), text("member", "to the member `NAME`")},
+			},
 			one("undelete", "ENV", "bring back a deleted workspace", "%s is back, and %s", nil,
 				func(c *call, w *client.Workspace) (*api.EnvStatus, error) {
 					return w.Envs.Undelete(c.Ctx(), client.Empty)
@@ -88,7 +94,7 @@ type envView struct {
 	Id, Name, Node, State              string
 	Description, Owner, Profile, Image string
 	Team, Selected                     bool
-	Detail                             string `json:",omitempty"`
+	Detail, Dir                        string `json:",omitempty"`
 	CreatedAt, LastActive, DeletedAt   *time.Time
 	Lease                              *leaseView
 	Replicas                           []copyView `json:",omitempty"`
@@ -110,19 +116,47 @@ func viewEnv(s *api.EnvStatus) envView {
 }
 
 func (c *call) create(ctx context.Context, r *api.CreateRequest) (*api.EnvStatus, error) {
+	return c.client.Create(ctx, c.placed(r), c.report)
+}
+
+func (c *call) createProject(r *api.CreateRequest, seed client.Seed) (s *api.EnvStatus, dir string, _ error) {
+	ctx, stop := c.interruptible()
+	defer stop()
+	return c.client.CreateProject(ctx, c.placed(r), seed, c.report)
+}
+
+func (c *call) placed(r *api.CreateRequest) *api.CreateRequest {
 	r.Profile, r.Image, r.Node, r.Replicas = c.String("profile"), c.String("image"), c.String("node"), c.replicas()
-	return c.client.Create(ctx, r, func(event *api.CreateEvent) {
-		if c.Progress(event.GetProgress()); event.GetWarning() != "" {
-			c.Warn("%s", event.GetWarning())
-		}
-	})
+	return r
+}
+
+func (c *call) report(event *api.CreateEvent) {
+	if c.Progress(event.GetProgress()); event.GetWarning() != "" {
+		c.Warn("%s", event.GetWarning())
+	}
+}
+
+func (c *call) warnIfBound(selected *api.EnvStatus) {
+	if b := client.Bound("."); b.Id != "" && selected != nil && b.Id != selected.GetEnv().GetId() {
+		c.Warn("in this repository commands still go to %s; `meshctl init %s` changes that", b.Name, selected.GetEnv().GetName())
+	}
 }
 
 func createEnv(c *call) (result, error) {
-	s, err := c.create(c.Ctx(), &api.CreateRequest{Name: c.Arg(0), Description: c.String("description"), Team: c.String("team"), Select: true})
+	s, dir, err := c.createProject(&api.CreateRequest{Name: c.Arg(0), Description: c.String("description"), Team: c.String("team"), Select: true}, c.seed())
 	v := viewEnv(s)
-	v.Selected = true
-	return app.Say(v, "created %s on %s, and selected it", v.Name, v.Node), err
+	v.Selected, v.Dir = true, dir
+	c.warnIfBound(s)
+	return app.Say(v, "created %s on %s%s, and selected it", v.Name, v.Node, when(dir != "", " with the project in "+dir)), err
+}
+
+func transferEnv(c *call) (result, error) {
+	if (c.String("team") == "") == (c.String("member") == "") {
+		return result{}, fault.New(fault.Usage, "a workspace goes to a team or to a member").Fix("give one of --team and --member")
+	}
+	s, err := c.named().Envs.Transfer(c.Ctx(), &api.Handover{To: c.String("team") + c.String("member"), Team: c.String("team") != ""})
+	v := viewEnv(s)
+	return app.Say(v, "%s now belongs to %s%s", v.Name, v.Owner, when(!v.Team, ", and is stopped and without previews until they use it")), err
 }
 
 func envTable(items []*api.EnvStatus, empty string) result {

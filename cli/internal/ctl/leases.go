@@ -30,6 +30,10 @@ func leaseCommands() []*command {
 				return held(s), err
 			}),
 		},
+		{
+			Name: "give", Args: "ENV MEMBER", Usage: "hand the lease straight to a teammate", Example: "meshctl lease give api bob", Run: online(giveLease),
+			Flags: flags{duration("ttl", "it lasts `DURATION` unless they renew it", "30m")},
+		},
 		{Name: "release", Args: "ENV", Usage: "give your lease up", Example: "meshctl lease release api", Run: online(releaseLease)},
 		{Name: "list", Usage: "list who holds your teams' workspaces, and who waits", Example: "meshctl lease list", Run: online(listLeases)},
 	}}}
@@ -82,11 +86,26 @@ func acquireLease(c *call) (result, error) {
 	if err != nil {
 		return result{}, err
 	}
-	// Nothing runs in a stopped workspace, and asking would start it.
-	if now, _ := w.Envs.Get(c.Ctx(), client.Empty); now.GetState() == api.EnvState_ENV_STATE_RUNNING || now.GetState() == api.EnvState_ENV_STATE_SLEEPING {
-		c.warnOfTasks(w.RunningBefore(c.Ctx(), s.GetEnv().GetLease().GetToken()))
-	}
+	c.client.Introduce(c.Ctx())
+	c.warnOfTasks(c.stillRunning(w, s))
 	return held(s), nil
+}
+
+// stillRunning lists what earlier leases have left. Nothing runs in a stopped workspace, and asking would start it.
+func (c *call) stillRunning(w *client.Workspace, s *api.EnvStatus) []*api.Task {
+	if now, _ := w.Envs.Get(c.Ctx(), client.Empty); now.GetState() != api.EnvState_ENV_STATE_RUNNING && now.GetState() != api.EnvState_ENV_STATE_SLEEPING {
+		return nil
+	}
+	return w.RunningBefore(c.Ctx(), s.GetEnv().GetLease().GetToken())
+}
+
+func giveLease(c *call) (result, error) {
+	w := c.named()
+	s, err := w.Leases.Give(c.Ctx(), &api.Handover{To: c.Arg(1), Ttl: c.span("ttl")})
+	if err == nil {
+		c.warnOfTasks(c.stillRunning(w, s))
+	}
+	return held(s), err
 }
 
 func releaseLease(c *call) (result, error) {

@@ -1,6 +1,7 @@
 package ctl
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -25,6 +26,13 @@ func peopleCommands() []*command {
 		{Name: "member", Usage: "list and remove people", Sub: []*command{
 			{Name: "list", Usage: "list the mesh's members", Example: "meshctl member list", Run: online(listMembers)},
 			{
+				Name: "author", Args: "NAME EMAIL", Usage: "say whom git names in your commits in workspaces; at first that is whom it names here", Example: "meshctl member author 'Bob Example' bob@example.com",
+				Run: online(func(c *call) (result, error) {
+					a, err := c.client.Mesh.SetAuthor(c.Ctx(), &api.Author{Name: c.Arg(0), Email: c.Arg(1)})
+					return app.Say(struct{ Name, Email string }{a.GetName(), a.GetEmail()}, "you commit as %s <%s>", a.GetName(), a.GetEmail()), err
+				}),
+			},
+			{
 				Name: "remove", Args: "NAME", Usage: "cut a member and all their nodes off", Example: "meshctl member remove bob", Run: online(removeMember),
 				Flags: flags{toggle("force", "go on although their workspaces are deleted, and those on their hosts lost")},
 			},
@@ -42,6 +50,10 @@ func peopleCommands() []*command {
 			},
 			{Name: "members", Args: "TEAM", Usage: "list who is in a team, and who is invited", Example: "meshctl team members core", Run: online(teamMembers)},
 			{Name: "envs", Args: "TEAM", Usage: "list a team's workspaces", Example: "meshctl team envs core", Run: online(teamEnvs)},
+			{
+				Name: "template", Args: "TEAM [ENV] [CHECKPOINT]", Usage: "start the team's new workspaces from a checkpoint or an image; with neither, from base",
+				Example: "meshctl team template core golden v1\nmeshctl team template core --image python:3.13", Flags: flags{text("image", "from `IMAGE`")}, Run: online(setTemplate),
+			},
 			{
 				Name: "remove", Args: "TEAM [MEMBER]", Usage: "take a member out of a team, or remove a team with no workspaces",
 				Example: "meshctl team remove core bob", Run: changeTeam(api.TeamChange_ACTION_REMOVE, "removed %s %s"),
@@ -166,4 +178,11 @@ func teamEnvs(c *call) (result, error) {
 	}
 	list, err := c.client.List(c.Ctx(), false)
 	return envTable(slices.DeleteFunc(list.GetItems(), func(s *api.EnvStatus) bool { return s.GetEnv().GetOwner() != t.Name }), "no workspaces"), err
+}
+
+func setTemplate(c *call) (result, error) {
+	template := &api.Template{Image: c.String("image"), Env: c.Arg(1), Checkpoint: c.Arg(2)}
+	_, err := c.client.Mesh.SetTemplate(c.Ctx(), &api.Team{Name: c.Arg(0), Template: template})
+	from := cmp.Or(when(c.Arg(1) != "", c.Arg(2)+" of "+c.Arg(1)), template.GetImage(), api.BaseImage)
+	return app.Say(struct{ Team, From string }{c.Arg(0), from}, "%s's new workspaces start from %s", c.Arg(0), from), err
 }

@@ -90,6 +90,7 @@ func setSecret(c *call) (result, error) {
 		return result{}, err
 	}
 	status, err := c.client.Secrets.Set(c.Ctx(), &api.SecretRequest{Secret: secret, Value: value})
+	c.client.Introduce(c.Ctx())
 	v := viewSecret(status)
 	return app.Say(v, "$%s in %s stands for it, in requests to %s", v.Name, v.scope(), strings.Join(v.Hosts, ", ")), err
 }

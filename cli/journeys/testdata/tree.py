@@ -86,9 +86,9 @@ def change(seed: int) -> None:
     for _ in range(300):
         paths = everything()
         own = [p for p in paths if p.startswith(ROOT)]
-        if r.random() < 0.5 or not own:
+        if r.random() < 0.6 or not own:
             parent = r.choice([ROOT, IMAGE[0], *(p for p in own if is_kind(p, stat.S_IFDIR) and len(p) < 1500)])
-            create(r, os.path.join(parent, r.choice(NAMES)), [p for p in own if is_kind(p, stat.S_IFREG)])
+            create(r, os.path.join(parent, r.choice(NAMES) + r.choice("123")), [p for p in own if is_kind(p, stat.S_IFREG)])
         else:
             alter(r, r.choice(own if r.random() < 0.7 else paths))
 

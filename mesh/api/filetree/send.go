@@ -4,6 +4,7 @@
 package filetree
 
 import (
+	"bytes"
 	"crypto/sha256"
 	"errors"
 	"io"
@@ -43,16 +44,25 @@ type sender struct {
 	pieces  []*api.Batch_Piece
 	buffer  []byte
 	skipped uint64
+	filter  Filter
 }
+
+// Filter is asked about each entry of a tree, parents first. It says whether to send it and, if not as it is, with what content.
+type Filter func(dir *os.Root, rel string, info fs.FileInfo) (send bool, content []byte, _ error)
 
 // Send emits what is at name in dir, from a position on. It follows a symlink at
 // name, within dir, and none beneath. A batch is valid only during the call to emit.
 func Send(dir *os.Root, name string, from *api.Position, emit func(*api.Batch) error) error {
+	return SendSome(dir, name, nil, from, emit)
+}
+
+// SendSome is Send for the part of a tree that a filter chooses.
+func SendSome(dir *os.Root, name string, filter Filter, from *api.Position, emit func(*api.Batch) error) error {
 	info, err := dir.Stat(name)
 	if err != nil {
 		return err
 	}
-	s := &sender{emit: emit, buffer: make([]byte, 0, batchBytes), offset: from.GetOffset()}
+	s := &sender{filter: filter, emit: emit, buffer: make([]byte, 0, batchBytes), offset: from.GetOffset()}
 	if len(from.GetPath()) > 0 {
 		s.from = strings.Split(string(from.GetPath()), "/")
 	}
@@ -73,7 +83,16 @@ func (s *sender) add(piece *api.Batch_Piece) error {
 }
 
 func (s *sender) entry(dir *os.Root, name, rel string, info fs.FileInfo) error {
-	described := Describe(rel, info)
+	described, content := Describe(rel, info), []byte(nil)
+	if s.filter != nil && rel != "." {
+		send, replaced, err := s.filter(dir, rel, info)
+		if !send || err != nil {
+			return err
+		}
+		if content = replaced; content != nil {
+			described.Size = int64(len(content))
+		}
+	}
 	switch described.GetType() {
 	case api.FileInfo_TYPE_DIRECTORY:
 		return s.directory(dir, name, described)
@@ -94,8 +113,16 @@ func (s *sender) entry(dir *os.Root, name, rel string, info fs.FileInfo) error {
 		}
 		s.from = nil
 	}
+	if content != nil {
+		return s.file(bytes.NewReader(content), described, offset)
+	}
 	if described.GetType() == api.FileInfo_TYPE_FILE {
-		return s.file(dir, name, described, offset)
+		f, err := dir.Open(name)
+		if err != nil {
+			return err
+		}
+		defer f.Close()
+		return s.file(f, described, offset)
 	}
 	target, err := dir.Readlink(name)
 	if err != nil {
@@ -133,12 +160,7 @@ func (s *sender) directory(parent *os.Root, name string, described *api.FileInfo
 	return nil
 }
 
-func (s *sender) file(dir *os.Root, name string, described *api.FileInfo, offset int64) error {
-	f, err := dir.Open(name)
-	if err != nil {
-		return err
-	}
-	defer f.Close()
+func (s *sender) file(f io.Reader, described *api.FileInfo, offset int64) error {
 	hash := sha256.New()
 	if offset > 0 {
 		if _, err := io.CopyN(hash, f, offset); err != nil {
@@ -146,7 +168,7 @@ func (s *sender) file(dir *os.Root, name string, described *api.FileInfo, offset
 		}
 	}
 	// A file that grows meanwhile is sent as it was. One with no size, as in /proc, is read to its end.
-	var content io.Reader = f
+	content := f
 	if described.GetSize() > 0 {
 		content = io.LimitReader(f, described.GetSize()-offset)
 	}

@@ -13,6 +13,8 @@ import (
 	"strings"
 
 	"github.com/go-git/go-git/v5/plumbing/format/gitignore"
+
+	"github.com/meshd-project/meshd/mesh/api/filetree"
 )
 
 // walker visits a tree in sorted order. Unless told otherwise it passes over
@@ -56,17 +58,12 @@ func components(abs string) []string {
 	return strings.FieldsFunc(abs, func(r rune) bool { return r == '/' })
 }
 
-func readRules(dir, file string) (rules []gitignore.Pattern) {
+func readRules(dir, file string) []gitignore.Pattern {
 	if info, err := os.Stat(filepath.Join(dir, file)); err != nil || !info.Mode().IsRegular() || info.Size() > maxEdit {
 		return nil
 	}
 	data, _ := os.ReadFile(filepath.Join(dir, file))
-	for line := range strings.Lines(strings.TrimPrefix(string(data), "\uFEFF")) {
-		if line = strings.TrimRight(line, "\r\n"); strings.TrimSpace(line) != "" && line[0] != '#' {
-			rules = append(rules, gitignore.ParsePattern(line, components(dir)))
-		}
-	}
-	return rules
+	return filetree.IgnoreRules(data, components(dir))
 }
 
 func (w walker) visit(rel string, rules []gitignore.Pattern, yield func(string, fs.DirEntry) bool) bool {

@@ -11,9 +11,7 @@ import (
 	"io/fs"
 	"os"
 	"os/signal"
-	"path/filepath"
 	"strconv"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -219,50 +217,3 @@ func KillAll(group cgroup.Dir, grace time.Duration) {
 
 // Release removes the cgroup, now or when the last descendant has ended.
 func (p *Process) Release() { p.spawner.sweep(p.Cgroup) }
-
-// Env is an environment, as NAME=VALUE pairs with no name twice.
-type Env []string
-
-// Get returns a variable's value.
-func (e Env) Get(name string) string {
-	for _, pair := range e {
-		if len(pair) > len(name) && pair[len(name)] == '=' && strings.HasPrefix(pair, name) {
-			return pair[len(name)+1:]
-		}
-	}
-	return ""
-}
-
-// With returns a copy in which the given pairs are set.
-func (e Env) With(pairs ...string) Env {
-	merged := append(make(Env, 0, len(e)+len(pairs)), e...)
-next:
-	for _, pair := range pairs {
-		prefix := pair[:strings.IndexByte(pair, '=')+1]
-		for i := range merged {
-			if strings.HasPrefix(merged[i], prefix) {
-				merged[i] = pair
-				continue next
-			}
-		}
-		merged = append(merged, pair)
-	}
-	return merged
-}
-
-// LookPath finds a program on this environment's PATH, for a command that runs in dir.
-func (e Env) LookPath(name, dir string) (string, error) {
-	if strings.Contains(name, "/") {
-		return name, nil
-	}
-	for _, entry := range filepath.SplitList(e.Get("PATH")) {
-		path := filepath.Join(entry, name)
-		if !filepath.IsAbs(path) {
-			path = filepath.Join(dir, path)
-		}
-		if info, err := os.Stat(path); err == nil && !info.IsDir() && info.Mode()&0o111 != 0 {
-			return path, nil
-		}
-	}
-	return "", fault.New(fault.FileNotFound, "the workspace has no program %.200q", name).Fix("install it, or check the name")
-}

@@ -8,10 +8,12 @@ import (
 	"path/filepath"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"github.com/moby/sys/user"
 	"golang.org/x/sys/unix"
 
+	"github.com/meshd-project/meshd/mesh/api"
 	"github.com/meshd-project/meshd/mesh/api/fault"
 	"github.com/meshd-project/meshd/runtime/layout"
 )
@@ -34,6 +36,8 @@ type Accounts struct {
 	// ImageUser, ImageDir and ImageEnv are the image's settings.
 	ImageUser, ImageDir string
 	ImageEnv            Env
+	// Project, if there is one, has its own, which come first.
+	Project atomic.Pointer[api.Project]
 
 	mu     sync.Mutex
 	users  stamped[map[string]*User]
@@ -67,15 +71,16 @@ func (a *Accounts) User(name string) (*User, error) {
 	if stamp := stampOf(passwdFile, groupFile); stamp != a.users.stamp {
 		a.users = stamped[map[string]*User]{stamp, map[string]*User{}}
 	}
-	if u := a.users.value[name]; u != nil {
+	spec := cmp.Or(name, a.Project.Load().GetUser(), a.ImageUser, layout.User)
+	if u := a.users.value[spec]; u != nil {
 		return u, nil
 	}
-	u, err := lookup(cmp.Or(name, a.ImageUser, layout.User))
+	u, err := lookup(spec)
 	if err != nil && name == "" {
-		u, err = lookup("0")
+		return lookup("0")
 	}
 	if err == nil {
-		a.users.value[name] = u
+		a.users.value[spec] = u
 	}
 	return u, err
 }
@@ -101,7 +106,7 @@ func lookup(spec string) (*User, error) {
 
 // StartDir is where a user's commands start.
 func (a *Accounts) StartDir(u *User) string {
-	for _, dir := range []string{a.ImageDir, u.Home} {
+	for _, dir := range []string{a.Project.Load().GetDir(), a.ImageDir, u.Home} {
 		if info, err := os.Stat(dir); dir != "/" && err == nil && info.IsDir() {
 			return dir
 		}

@@ -82,17 +82,7 @@ func (s *Service) start(ctx context.Context, r *api.StartRequest) (*task, error)
 		activity: &s.activity, done: make(chan struct{}),
 		logs: [2]*output.Log{output.NewLog(logHead, api.LogTail), output.NewLog(logHead, api.LogTail)},
 	}
-	env := slices.Clone(*s.Env.Load())
-	if t.token != 0 {
-		env = append(env, "MESHD_LEASE_HOLDER="+t.member, "MESHD_LEASE_TOKEN="+strconv.FormatUint(t.token, 10))
-	}
-	if r.GetTerminal() != nil {
-		env = append(env, "TERM=xterm-256color")
-	} else {
-		env = append(env, unattended...)
-	}
-	command := proc.Command{Argv: r.GetArgv(), User: user, Dir: s.accounts.Abs(user, r.GetCwd())}
-	command.Env = proc.Env(*s.Defaults.Load()).With(slices.Concat(s.accounts.Env(user), env, r.GetEnv())...)
+	command := s.Command(t.member, t.token, user, r)
 
 	s.activity.announce(t.member, t.command)
 	wait, err := s.launch(t, r, command)
@@ -231,4 +221,25 @@ func exitOf(status int, killsBefore int64) *api.Exit {
 		exit.Cause = api.Exit_CAUSE_OUT_OF_MEMORY
 	}
 	return exit
+}
+
+// Command is how a request's process starts, for a member under a lease's token.
+func (s *Service) Command(member string, token uint64, user *proc.User, r *api.StartRequest) proc.Command {
+	own := s.accounts.Env(user)
+	env := slices.Concat(own, own.Expand(s.accounts.Project.Load().GetEnv()), *s.Env.Load())
+	if token != 0 {
+		env = append(env, "MESHD_LEASE_HOLDER="+member, "MESHD_LEASE_TOKEN="+strconv.FormatUint(token, 10))
+	}
+	if r.GetTerminal() != nil {
+		env = append(env, "TERM=xterm-256color")
+	} else {
+		env = append(env, unattended...)
+	}
+	return proc.Command{Argv: r.GetArgv(), User: user, Dir: s.accounts.Abs(user, r.GetCwd()), Env: proc.Env(*s.Defaults.Load()).With(append(env, r.GetEnv()...)...)}
+}
+
+// StartBackground runs shell text as a task of the workspace's own.
+func (s *Service) StartBackground(text string) error {
+	_, err := s.start(context.Background(), &api.StartRequest{Shell: text, Background: true})
+	return err
 }

@@ -71,6 +71,7 @@ await call("shell_task_stop", { task_id: server }, /^task stopped$/);
 await call("code_run", { language: "javascript", code: "6 * 7" }, /result: 42/);
 await call("env_checkpoint", { name: "green" }, /^checkpoint: green$/);
 await call("file_move", { source: "ring", destination: "gone" }, /^moved /);
+await call("env_diff", { since: "green", stat: true }, /ring => gone/);
 await call("env_fork", { name: "typescript-fork", checkpoint: "green" }, /name: typescript-fork\n[^]*state: running/);
 await call("shell_exec", { command: "ring/check", environment: "typescript-fork" }, /passed/);
 await call("env_checkpoint", { action: "restore", name: "green" }, /^restored: green\nundo: restore before-restore-/);
