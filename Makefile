@@ -24,7 +24,8 @@ image: bin/base.tar
 bin/base.tar: IMAGE_FLAGS :=
 bin/slim.tar: IMAGE_FLAGS := --bare --with=python3 --with=sudo --with=procps
 bin/full.tar: IMAGE_FLAGS := --with=sqlite3 --with=python3-matplotlib --with=tmux
-bin/base.tar bin/slim.tar bin/full.tar: $(IMAGE_SOURCES) | build
+bin/browser.tar: IMAGE_FLAGS := --bare --browser --with=sudo --with=curl
+bin/base.tar bin/slim.tar bin/full.tar bin/browser.tar: $(IMAGE_SOURCES) | build
 	@scripts/install-packages mmdebstrap debian-archive-keyring
 	$(SUDO) bin/meshd build-image $(IMAGE_FLAGS) $@
 
@@ -34,7 +35,7 @@ install: build
 	set -x; $$as install -D -m 755 -t '$(DESTDIR)$(PREFIX)/bin' $(addprefix bin/,$(PROGRAMS))
 
 ## test: run every test; TESTFLAGS goes to go test, and PACKAGES narrows it
-test: build bin/meshd-faulty bin/meshd-guest-cgo bin/slim.tar bin/full.tar
+test: build bin/meshd-faulty bin/meshd-guest-cgo bin/slim.tar bin/full.tar bin/browser.tar
 	@scripts/test $(or $(PACKAGES),./...) $(TESTFLAGS)
 
 ## soak: run the fault test for 1,000 faults; SEED repeats a run

@@ -67,6 +67,7 @@ func NewServer(c *client.Client, o Options) *sdk.Server {
 	b.addFileTools()
 	b.addTransferTools()
 	b.addPortTools()
+	b.addAgentTools()
 	b.addHistoryTools()
 	return b.server
 }

@@ -26,7 +26,7 @@ type (
 )
 
 func (b *bridge) addHistoryTools() {
-	addIn(b, "env_diff", reads, "Show what has changed in the project, committed or not, since its start or a checkpoint.", showDiff)
+	addIn(b, "env_diff", reads, "Show what has changed in the project, committed or not, since its start or a checkpoint.", b.showDiff)
 	addIn(b, "env_fork", adds, "Make an independent copy of a workspace, to try another approach in. It has the files and no processes. The default workspace stays the same.", b.forkEnv)
 	addIn(b, "env_checkpoint", destroys, "Save a workspace's files, list what is saved, or go back. Processes are not saved, and a restore ends them all. A restore can be undone.", checkpoint)
 }

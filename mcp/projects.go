@@ -47,7 +47,10 @@ func (p *pager) Write(data []byte) (int, error) {
 	return len(data), nil
 }
 
-func showDiff(ctx context.Context, w *client.Workspace, a *diffArgs) (*reply, error) {
+func (b *bridge) showDiff(ctx context.Context, w *client.Workspace, a *diffArgs) (*reply, error) {
+	if a.RunID != "" {
+		w = b.client.OfRun(string(a.RunID))
+	}
 	r, p := &api.DiffRequest{Dir: string(a.Dir), Checkpoint: string(a.Since), Run: string(a.RunID), Stat: bool(a.Stat)}, &pager{skip: int(a.Skip.small())}
 	if a.Path != "" {
 		r.Paths = []string{string(a.Path)}

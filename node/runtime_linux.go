@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"os"
-	"time"
 
 	"github.com/meshd-project/meshd/mesh/statedir"
 	"github.com/meshd-project/meshd/node/hosting"
@@ -52,7 +51,7 @@ func (n *node) openRuntime(context.Context) (err error) {
 
 func (n *node) attachRuntime(keeper *secrets.Keeper, edge *previews.Edge) {
 	if n.isHost {
-		host := hosting.New(n.dir, n.runtime, keeper, time.Duration(n.Config.CheckpointEvery), n.router)
+		host := hosting.New(n.dir, n.runtime, keeper, n.Config, n.router)
 		n.router.Host, n.dir.Unregistered, edge.DialHere = host, host.Unregistered, host.Dial
 		n.background(host.Run, host.KeepHistory)
 		n.stopping = host.Stop

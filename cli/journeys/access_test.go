@@ -146,6 +146,17 @@ func accessTable() map[string]access {
 		"Shelf/Read":       {nobody, owner, nil},
 		"Peer/Relay":       {nobody, nobody, nil},
 
+		"Agents/Read":      {team, team, nil},
+		"Agents/Reply":     {owner, owner, nil},
+		"Agents/Cancel":    {owner, owner, nil},
+		"Agents/Providers": {owner, owner, nil},
+		"Agents/Submit":    {nobody, nobody, nil},
+		"Agents/Admit":     {nobody, nobody, nil},
+		"Agents/Watch":     {nobody, nobody, nil},
+		"Queue/Start":      {owner, owner, nil},
+		"Queue/List":       {nobody, members, nil},
+		"Runs/List":        {members, nobody, nil},
+
 		"Guest/Trust":     {nobody, nobody, nil},
 		"Guest/Boot":      {team, team, nil},
 		"Guest/Configure": {nobody, nobody, nil},

@@ -102,7 +102,7 @@ func TestSecretsReachTheirHostsAndNothingElse(t *testing.T) {
 	assert.Empty(t, alice.sh("shared", "echo $TOKEN"))
 	alice.setSecret(alices, "TOKEN", "--host=api.example.com", "-e", "shared")
 	assert.Equal(t, "Bearer "+alices, sent(alice, "shared", bearer+"https://api.example.com"))
-	assert.Contains(t, bob.sh("shared", bearer+"https://api.example.com"), "is alice's, and serves only while they hold the lease")
+	assert.Contains(t, bob.sh("shared", "TOKEN="+placeholder+"; "+bearer+"https://api.example.com"), "is alice's, and serves only while they hold the lease")
 	alice.setSecret(teams, "TOKEN", "--host=api.example.com", "--team=core")
 	assert.Equal(t, "Bearer "+teams, sent(bob, "shared", bearer+"https://api.example.com"))
 	bob.setSecret(bobs, "TOKEN", "--host=api.example.com", "--team=core", "--mine")

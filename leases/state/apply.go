@@ -49,7 +49,7 @@ func (s *State) Apply(index uint64, cmd *api.Command) ([]*api.AuditRecord, error
 	if cmd.GetEnrol().GetNode().IsHost() || cmd.GetSetNode() != nil || cmp.Or(cmd.GetRemoveNode(), cmd.GetRemoveMember()) != nil {
 		t.placeAllReplicas()
 	}
-	if cmp.Or(cmd.GetAcquire(), cmd.GetRenew(), cmd.GetRelease(), cmd.GetExpire()) == nil {
+	if cmp.Or(cmd.GetAcquire(), cmd.GetRenew(), cmd.GetRelease(), cmd.GetExpire(), cmd.GetHoldForRuns()) == nil {
 		t.pruneSecrets()
 	}
 	if cmd.GetId() != "" {
@@ -141,6 +141,8 @@ func (t *txn) runInWorkspaces(cmd *api.Command) error {
 		return t.transferEnv(op.TransferEnv)
 	case *api.Command_GiveLease:
 		return t.giveLease(op.GiveLease)
+	case *api.Command_HoldForRuns:
+		return t.holdForRuns(op.HoldForRuns)
 	}
 	return fault.New(fault.Unsupported, "this version does not know the command").Fix("upgrade meshd on the hosts")
 }

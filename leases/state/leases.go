@@ -128,6 +128,30 @@ func (t *txn) settle(env *api.Env) {
 	t.record(env.Lease.GetHolder(), "lease.grant", env, "token %d", t.at)
 }
 
+// runsHold is the id of the hold that a host keeps while the holder has runs there.
+const runsHold = "runs"
+
+// holdForRuns can make a grant last, and can make none.
+func (t *txn) holdForRuns(c *api.Command_HoldChange) error {
+	env, err := t.hosted(c.GetEnv())
+	if err != nil {
+		return err
+	}
+	if env.GetLease() == nil || env.GetLease().GetToken() != c.GetToken() {
+		return notHeld(env)
+	}
+	hold := &api.Hold{Id: runsHold, Ttl: c.GetHold().GetTtl(), Member: env.GetLease().GetHolder(), Node: t.caller.GetId()}
+	if env.Lease.Holds = without(env.Lease.Holds, hold); hold.GetTtl() != nil {
+		if err := checkTTL(hold); err != nil {
+			return err
+		}
+		t.refresh(hold)
+		env.Lease.Holds = append(env.Lease.Holds, hold)
+	}
+	t.settle(env)
+	return nil
+}
+
 // own returns a copy of a workspace, and the caller's hold within that copy.
 func (t *txn) own(c *api.Command_HoldChange) (*api.Env, *api.Hold, error) {
 	env, err := t.usable(c.GetEnv(), false)

@@ -69,14 +69,19 @@ func (t *txn) abortMove(step *api.Command_MoveStep) error {
 }
 
 func (t *txn) recoverEnv(step *api.Command_MoveStep) error {
-	env, err := t.changeable(step.GetEnv(), false)
+	env, err := t.usable(step.GetEnv(), false)
 	if err != nil {
 		return err
+	}
+	// The runs are lost with their host.
+	if lease := env.GetLease(); lease.GetHolder() != t.member && slices.ContainsFunc(lease.GetHolds(), func(h *api.Hold) bool { return h.GetId() != runsHold }) {
+		return Held(env)
 	}
 	if !slices.Contains(env.GetReplicaNodes(), step.GetMove().GetNode()) {
 		return fault.New(fault.Conflict, "that host keeps no replica of %s", env.GetName()).Fix("try again")
 	}
 	t.rehost(env, &api.Move{Node: step.GetMove().GetNode()}, "env.recover")
+	t.dropHolds(func(held *api.Env, h *api.Hold) bool { return held.GetId() == env.GetId() && h.GetId() == runsHold })
 	return nil
 }
 

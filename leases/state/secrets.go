@@ -41,19 +41,30 @@ func (s *State) ownerOf(secret *api.Secret) string {
 	return cmp.Or(secret.GetTeam(), secret.GetMember())
 }
 
+// ownersOf is ownerOf, and for a secret that is for everywhere, its member's teams too.
+func (s *State) ownersOf(secret *api.Secret) []string {
+	if secret.GetEverywhere() {
+		return Roster{s.roster}.Owners(secret.GetMember())
+	}
+	return []string{s.ownerOf(secret)}
+}
+
 // SecretsFor lists the secrets that may serve in a workspace. Of two with one name, the first counts
 // if it serves: a member's own comes before a shared one, and then one for this workspace before one for many.
 func (s *State) SecretsFor(env *api.Env) (found []*api.Secret) {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
 	for _, secret := range s.secrets {
-		if secret.GetEnv() == env.GetId() || secret.GetEnv() == "" && s.ownerOf(secret) == env.GetOwner() {
+		if secret.GetEnv() == env.GetId() || secret.GetEnv() == "" && slices.Contains(s.ownersOf(secret), env.GetOwner()) {
 			found = append(found, secret)
 		}
 	}
 	rank := func(secret *api.Secret) (n int) {
 		if secret.GetShared() {
-			n += 2
+			n += 4
+		}
+		if secret.GetEverywhere() {
+			n++
 		}
 		if secret.GetEnv() == "" {
 			n++
@@ -89,7 +100,7 @@ func (s *State) entitled(node *api.Node, secret *api.Secret) bool {
 	case secret.GetEnv() != "":
 		return slices.Contains(s.envs[secret.GetEnv()].Keepers(), node.GetId())
 	}
-	return s.placed[envName{s.ownerOf(secret), node.GetId()}] > 0
+	return slices.ContainsFunc(s.ownersOf(secret), func(owner string) bool { return s.placed[envName{owner, node.GetId()}] > 0 })
 }
 
 // CleanSecret checks a secret's name and hosts, and writes those as they are stored.
@@ -110,7 +121,7 @@ func CleanSecret(secret *api.Secret) (err error) {
 
 // sameSlot reports whether setting one secret replaces the other.
 func sameSlot(a, b *api.Secret) bool {
-	return a.GetName() == b.GetName() && a.GetEnv() == b.GetEnv() && a.GetTeam() == b.GetTeam() && a.GetShared() == b.GetShared() &&
+	return a.GetName() == b.GetName() && a.GetEnv() == b.GetEnv() && a.GetTeam() == b.GetTeam() && a.GetShared() == b.GetShared() && a.GetEverywhere() == b.GetEverywhere() &&
 		(a.GetShared() || a.GetMember() == b.GetMember())
 }
 
@@ -119,8 +130,8 @@ func (t *txn) ownSecret(given *api.Secret) (secret *api.Secret, err error) {
 	secret = clone(given)
 	secret.Member, secret.Boxes = t.member, nil
 	switch {
-	case secret.GetEnv() != "" && secret.GetTeam() != "", secret.GetShared() && secret.GetTeam() == "":
-		err = fault.New(fault.Invalid, "a secret is for one workspace or for a team's, and only a team's is shared")
+	case secret.GetEnv() != "" && secret.GetTeam() != "", secret.GetShared() && secret.GetTeam() == "", secret.GetEverywhere() && secret.GetEnv()+secret.GetTeam() != "":
+		err = fault.New(fault.Invalid, "a secret is for one workspace, for a team's or for everywhere, and only a team's is shared")
 	case secret.GetEnv() != "":
 		_, err = t.usable(secret.GetEnv(), false)
 	case secret.GetTeam() != "":

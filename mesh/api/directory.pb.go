@@ -1435,8 +1435,10 @@ type Secret struct {
 	Env  string `protobuf:"bytes,5,opt,name=env,proto3" json:"env,omitempty"`
 	Team string `protobuf:"bytes,6,opt,name=team,proto3" json:"team,omitempty"`
 	// It serves whoever uses the workspace, and not only its member.
-	Shared        bool          `protobuf:"varint,7,opt,name=shared,proto3" json:"shared,omitempty"`
-	Boxes         []*Secret_Box `protobuf:"bytes,8,rep,name=boxes,proto3" json:"boxes,omitempty"`
+	Shared bool          `protobuf:"varint,7,opt,name=shared,proto3" json:"shared,omitempty"`
+	Boxes  []*Secret_Box `protobuf:"bytes,8,rep,name=boxes,proto3" json:"boxes,omitempty"`
+	// It is for all the workspaces that its member may use.
+	Everywhere    bool `protobuf:"varint,9,opt,name=everywhere,proto3" json:"everywhere,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1525,6 +1527,13 @@ func (x *Secret) GetBoxes() []*Secret_Box {
 		return x.Boxes
 	}
 	return nil
+}
+
+func (x *Secret) GetEverywhere() bool {
+	if x != nil {
+		return x.Everywhere
+	}
+	return false
 }
 
 type Lease struct {
@@ -1826,6 +1835,7 @@ type Command struct {
 	//	*Command_SetTemplate
 	//	*Command_TransferEnv
 	//	*Command_GiveLease
+	//	*Command_HoldForRuns
 	Op            isCommand_Op `protobuf_oneof:"op"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2195,6 +2205,15 @@ func (x *Command) GetGiveLease() *Handover {
 	return nil
 }
 
+func (x *Command) GetHoldForRuns() *Command_HoldChange {
+	if x != nil {
+		if x, ok := x.Op.(*Command_HoldForRuns); ok {
+			return x.HoldForRuns
+		}
+	}
+	return nil
+}
+
 type isCommand_Op interface {
 	isCommand_Op()
 }
@@ -2338,6 +2357,11 @@ type Command_GiveLease struct {
 	GiveLease *Handover `protobuf:"bytes,63,opt,name=give_lease,json=giveLease,proto3,oneof"`
 }
 
+type Command_HoldForRuns struct {
+	// A host keeps a lease for its holder's runs. With no time to live, it lets go.
+	HoldForRuns *Command_HoldChange `protobuf:"bytes,64,opt,name=hold_for_runs,json=holdForRuns,proto3,oneof"`
+}
+
 func (*Command_Found_) isCommand_Op() {}
 
 func (*Command_AddInvite) isCommand_Op() {}
@@ -2405,6 +2429,8 @@ func (*Command_SetTemplate) isCommand_Op() {}
 func (*Command_TransferEnv) isCommand_Op() {}
 
 func (*Command_GiveLease) isCommand_Op() {}
+
+func (*Command_HoldForRuns) isCommand_Op() {}
 
 type TeamChange struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -3357,8 +3383,10 @@ type Command_HoldChange struct {
 	Env   string                 `protobuf:"bytes,1,opt,name=env,proto3" json:"env,omitempty"`
 	Hold  *Hold                  `protobuf:"bytes,2,opt,name=hold,proto3" json:"hold,omitempty"`
 	// When another member holds the lease: queue, or take it as an admin.
-	Wait          bool `protobuf:"varint,3,opt,name=wait,proto3" json:"wait,omitempty"`
-	Force         bool `protobuf:"varint,4,opt,name=force,proto3" json:"force,omitempty"`
+	Wait  bool `protobuf:"varint,3,opt,name=wait,proto3" json:"wait,omitempty"`
+	Force bool `protobuf:"varint,4,opt,name=force,proto3" json:"force,omitempty"`
+	// For hold_for_runs: the grant that is to last.
+	Token         uint64 `protobuf:"varint,5,opt,name=token,proto3" json:"token,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -3419,6 +3447,13 @@ func (x *Command_HoldChange) GetForce() bool {
 		return x.Force
 	}
 	return false
+}
+
+func (x *Command_HoldChange) GetToken() uint64 {
+	if x != nil {
+		return x.Token
+	}
+	return 0
 }
 
 var File_directory_proto protoreflect.FileDescriptor
@@ -3536,7 +3571,7 @@ const file_directory_proto_rawDesc = "" +
 	"\x04Mode\x12\r\n" +
 	"\tMODE_OPEN\x10\x00\x12\r\n" +
 	"\tMODE_NONE\x10\x01\x12\r\n" +
-	"\tMODE_LIST\x10\x02\"\xf7\x01\n" +
+	"\tMODE_LIST\x10\x02\"\x97\x02\n" +
 	"\x06Secret\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x14\n" +
@@ -3545,7 +3580,10 @@ const file_directory_proto_rawDesc = "" +
 	"\x03env\x18\x05 \x01(\tR\x03env\x12\x12\n" +
 	"\x04team\x18\x06 \x01(\tR\x04team\x12\x16\n" +
 	"\x06shared\x18\a \x01(\bR\x06shared\x12*\n" +
-	"\x05boxes\x18\b \x03(\v2\x14.meshd.v1.Secret.BoxR\x05boxes\x1a1\n" +
+	"\x05boxes\x18\b \x03(\v2\x14.meshd.v1.Secret.BoxR\x05boxes\x12\x1e\n" +
+	"\n" +
+	"everywhere\x18\t \x01(\bR\n" +
+	"everywhere\x1a1\n" +
 	"\x03Box\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x16\n" +
 	"\x06sealed\x18\x02 \x01(\fR\x06sealed\"\x85\x01\n" +
@@ -3569,7 +3607,7 @@ const file_directory_proto_rawDesc = "" +
 	"\fremoved_envs\x18\x04 \x03(\tR\vremovedEnvs\x12*\n" +
 	"\ainvites\x18\x05 \x03(\v2\x10.meshd.v1.InviteR\ainvites\x12'\n" +
 	"\x0frecent_commands\x18\x06 \x03(\tR\x0erecentCommands\x12*\n" +
-	"\asecrets\x18\a \x03(\v2\x10.meshd.v1.SecretR\asecrets\"\xc1\x17\n" +
+	"\asecrets\x18\a \x03(\v2\x10.meshd.v1.SecretR\asecrets\"\x9c\x18\n" +
 	"\aCommand\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12.\n" +
 	"\x04time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12\x16\n" +
@@ -3623,7 +3661,8 @@ const file_directory_proto_rawDesc = "" +
 	"\fset_template\x18= \x01(\v2\x0e.meshd.v1.TeamH\x00R\vsetTemplate\x127\n" +
 	"\ftransfer_env\x18> \x01(\v2\x12.meshd.v1.HandoverH\x00R\vtransferEnv\x123\n" +
 	"\n" +
-	"give_lease\x18? \x01(\v2\x12.meshd.v1.HandoverH\x00R\tgiveLease\x1a@\n" +
+	"give_lease\x18? \x01(\v2\x12.meshd.v1.HandoverH\x00R\tgiveLease\x12B\n" +
+	"\rhold_for_runs\x18@ \x01(\v2\x1c.meshd.v1.Command.HoldChangeH\x00R\vholdForRuns\x1a@\n" +
 	"\bMoveStep\x12\x10\n" +
 	"\x03env\x18\x01 \x01(\tR\x03env\x12\"\n" +
 	"\x04move\x18\x02 \x01(\v2\x0e.meshd.v1.MoveR\x04move\x1a\x81\x01\n" +
@@ -3663,13 +3702,14 @@ const file_directory_proto_rawDesc = "" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04gone\x18\x02 \x01(\bR\x04gone\x1a\x17\n" +
 	"\x05EnvId\x12\x0e\n" +
-	"\x02id\x18\x01 \x01(\tR\x02id\x1al\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x1a\x82\x01\n" +
 	"\n" +
 	"HoldChange\x12\x10\n" +
 	"\x03env\x18\x01 \x01(\tR\x03env\x12\"\n" +
 	"\x04hold\x18\x02 \x01(\v2\x0e.meshd.v1.HoldR\x04hold\x12\x12\n" +
 	"\x04wait\x18\x03 \x01(\bR\x04wait\x12\x14\n" +
-	"\x05force\x18\x04 \x01(\bR\x05forceB\x04\n" +
+	"\x05force\x18\x04 \x01(\bR\x05force\x12\x14\n" +
+	"\x05token\x18\x05 \x01(\x04R\x05tokenB\x04\n" +
 	"\x02op\"\xc8\x01\n" +
 	"\n" +
 	"TeamChange\x12\x12\n" +
@@ -3835,22 +3875,23 @@ var file_directory_proto_depIdxs = []int32{
 	7,  // 60: meshd.v1.Command.set_template:type_name -> meshd.v1.Team
 	27, // 61: meshd.v1.Command.transfer_env:type_name -> meshd.v1.Handover
 	27, // 62: meshd.v1.Command.give_lease:type_name -> meshd.v1.Handover
-	3,  // 63: meshd.v1.TeamChange.action:type_name -> meshd.v1.TeamChange.Action
-	40, // 64: meshd.v1.Handover.ttl:type_name -> google.protobuf.Duration
-	15, // 65: meshd.v1.Command.MoveStep.move:type_name -> meshd.v1.Move
-	16, // 66: meshd.v1.Command.PreviewChange.preview:type_name -> meshd.v1.Preview
-	17, // 67: meshd.v1.Command.SetEgress.egress:type_name -> meshd.v1.Egress
-	6,  // 68: meshd.v1.Command.Found.node:type_name -> meshd.v1.Node
-	10, // 69: meshd.v1.Command.Found.profiles:type_name -> meshd.v1.Profile
-	6,  // 70: meshd.v1.Command.Enrol.node:type_name -> meshd.v1.Node
-	13, // 71: meshd.v1.Command.RegisterEnv.env:type_name -> meshd.v1.Env
-	14, // 72: meshd.v1.Command.EditEnv.replicas:type_name -> meshd.v1.Replicas
-	20, // 73: meshd.v1.Command.HoldChange.hold:type_name -> meshd.v1.Hold
-	74, // [74:74] is the sub-list for method output_type
-	74, // [74:74] is the sub-list for method input_type
-	74, // [74:74] is the sub-list for extension type_name
-	74, // [74:74] is the sub-list for extension extendee
-	0,  // [0:74] is the sub-list for field type_name
+	39, // 63: meshd.v1.Command.hold_for_runs:type_name -> meshd.v1.Command.HoldChange
+	3,  // 64: meshd.v1.TeamChange.action:type_name -> meshd.v1.TeamChange.Action
+	40, // 65: meshd.v1.Handover.ttl:type_name -> google.protobuf.Duration
+	15, // 66: meshd.v1.Command.MoveStep.move:type_name -> meshd.v1.Move
+	16, // 67: meshd.v1.Command.PreviewChange.preview:type_name -> meshd.v1.Preview
+	17, // 68: meshd.v1.Command.SetEgress.egress:type_name -> meshd.v1.Egress
+	6,  // 69: meshd.v1.Command.Found.node:type_name -> meshd.v1.Node
+	10, // 70: meshd.v1.Command.Found.profiles:type_name -> meshd.v1.Profile
+	6,  // 71: meshd.v1.Command.Enrol.node:type_name -> meshd.v1.Node
+	13, // 72: meshd.v1.Command.RegisterEnv.env:type_name -> meshd.v1.Env
+	14, // 73: meshd.v1.Command.EditEnv.replicas:type_name -> meshd.v1.Replicas
+	20, // 74: meshd.v1.Command.HoldChange.hold:type_name -> meshd.v1.Hold
+	75, // [75:75] is the sub-list for method output_type
+	75, // [75:75] is the sub-list for method input_type
+	75, // [75:75] is the sub-list for extension type_name
+	75, // [75:75] is the sub-list for extension extendee
+	0,  // [0:75] is the sub-list for field type_name
 }
 
 func init() { file_directory_proto_init() }
@@ -3894,6 +3935,7 @@ func file_directory_proto_init() {
 		(*Command_SetTemplate)(nil),
 		(*Command_TransferEnv)(nil),
 		(*Command_GiveLease)(nil),
+		(*Command_HoldForRuns)(nil),
 	}
 	file_directory_proto_msgTypes[20].OneofWrappers = []any{}
 	file_directory_proto_msgTypes[31].OneofWrappers = []any{}

@@ -238,9 +238,7 @@ func (x *Checkpoint) GetRoot() []byte {
 type CheckpointName struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// A name or an id.
-	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	// For Take: it serves to undo something, and is not kept for good.
-	Undo          bool `protobuf:"varint,2,opt,name=undo,proto3" json:"undo,omitempty"`
+	Name          string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -280,13 +278,6 @@ func (x *CheckpointName) GetName() string {
 		return x.Name
 	}
 	return ""
-}
-
-func (x *CheckpointName) GetUndo() bool {
-	if x != nil {
-		return x.Undo
-	}
-	return false
 }
 
 type CheckpointList struct {
@@ -480,6 +471,7 @@ type FetchRequest struct {
 	Purpose       FetchRequest_Purpose   `protobuf:"varint,3,opt,name=purpose,proto3,enum=meshd.v1.FetchRequest_Purpose" json:"purpose,omitempty"`
 	Move          string                 `protobuf:"bytes,4,opt,name=move,proto3" json:"move,omitempty"`
 	Checkpoints   []*Checkpoint          `protobuf:"bytes,5,rep,name=checkpoints,proto3" json:"checkpoints,omitempty"`
+	Runs          []*Run                 `protobuf:"bytes,6,rep,name=runs,proto3" json:"runs,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -545,6 +537,13 @@ func (x *FetchRequest) GetMove() string {
 func (x *FetchRequest) GetCheckpoints() []*Checkpoint {
 	if x != nil {
 		return x.Checkpoints
+	}
+	return nil
+}
+
+func (x *FetchRequest) GetRuns() []*Run {
+	if x != nil {
+		return x.Runs
 	}
 	return nil
 }
@@ -806,7 +805,7 @@ var File_history_proto protoreflect.FileDescriptor
 
 const file_history_proto_rawDesc = "" +
 	"\n" +
-	"\rhistory.proto\x12\bmeshd.v1\x1a\n" +
+	"\rhistory.proto\x12\bmeshd.v1\x1a\fagents.proto\x1a\n" +
 	"envs.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\n" +
 	"rule.proto\"\xb6\x02\n" +
 	"\n" +
@@ -825,10 +824,9 @@ const file_history_proto_rawDesc = "" +
 	"KIND_NAMED\x10\x00\x12\x0e\n" +
 	"\n" +
 	"KIND_TIMED\x10\x01\x12\r\n" +
-	"\tKIND_UNDO\x10\x02\">\n" +
+	"\tKIND_UNDO\x10\x02\"*\n" +
 	"\x0eCheckpointName\x12\x18\n" +
-	"\x04name\x18\x01 \x01(\tB\x04\x90\xb2\x19\x01R\x04name\x12\x12\n" +
-	"\x04undo\x18\x02 \x01(\bR\x04undo\"<\n" +
+	"\x04name\x18\x01 \x01(\tB\x04\x90\xb2\x19\x01R\x04name\"<\n" +
 	"\x0eCheckpointList\x12*\n" +
 	"\x05items\x18\x01 \x03(\v2\x14.meshd.v1.CheckpointR\x05items\"8\n" +
 	"\n" +
@@ -838,13 +836,14 @@ const file_history_proto_rawDesc = "" +
 	"\bProgress\x12\x12\n" +
 	"\x04line\x18\x01 \x01(\tR\x04line\"\x1a\n" +
 	"\x04Blob\x12\x12\n" +
-	"\x04data\x18\x01 \x01(\fR\x04data\"\x9a\x02\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data\"\xbd\x02\n" +
 	"\fFetchRequest\x12\x10\n" +
 	"\x03env\x18\x01 \x01(\tR\x03env\x12\x16\n" +
 	"\x06ticket\x18\x02 \x01(\tR\x06ticket\x128\n" +
 	"\apurpose\x18\x03 \x01(\x0e2\x1e.meshd.v1.FetchRequest.PurposeR\apurpose\x12\x12\n" +
 	"\x04move\x18\x04 \x01(\tR\x04move\x126\n" +
-	"\vcheckpoints\x18\x05 \x03(\v2\x14.meshd.v1.CheckpointR\vcheckpoints\"Z\n" +
+	"\vcheckpoints\x18\x05 \x03(\v2\x14.meshd.v1.CheckpointR\vcheckpoints\x12!\n" +
+	"\x04runs\x18\x06 \x03(\v2\r.meshd.v1.RunR\x04runs\"Z\n" +
 	"\aPurpose\x12\x13\n" +
 	"\x0fPURPOSE_REPLICA\x10\x00\x12\x11\n" +
 	"\rPURPOSE_STAGE\x10\x01\x12\x12\n" +
@@ -918,9 +917,10 @@ var file_history_proto_goTypes = []any{
 	(*ImageQuery)(nil),            // 11: meshd.v1.ImageQuery
 	(*ImagePart)(nil),             // 12: meshd.v1.ImagePart
 	(*timestamppb.Timestamp)(nil), // 13: google.protobuf.Timestamp
-	(*Origin)(nil),                // 14: meshd.v1.Origin
-	(*emptypb.Empty)(nil),         // 15: google.protobuf.Empty
-	(*Consent)(nil),               // 16: meshd.v1.Consent
+	(*Run)(nil),                   // 14: meshd.v1.Run
+	(*Origin)(nil),                // 15: meshd.v1.Origin
+	(*emptypb.Empty)(nil),         // 16: google.protobuf.Empty
+	(*Consent)(nil),               // 17: meshd.v1.Consent
 }
 var file_history_proto_depIdxs = []int32{
 	0,  // 0: meshd.v1.Checkpoint.kind:type_name -> meshd.v1.Checkpoint.Kind
@@ -928,37 +928,38 @@ var file_history_proto_depIdxs = []int32{
 	2,  // 2: meshd.v1.CheckpointList.items:type_name -> meshd.v1.Checkpoint
 	1,  // 3: meshd.v1.FetchRequest.purpose:type_name -> meshd.v1.FetchRequest.Purpose
 	2,  // 4: meshd.v1.FetchRequest.checkpoints:type_name -> meshd.v1.Checkpoint
-	14, // 5: meshd.v1.ChunkRequest.origin:type_name -> meshd.v1.Origin
-	2,  // 6: meshd.v1.Chunks.checkpoint:type_name -> meshd.v1.Checkpoint
-	3,  // 7: meshd.v1.History.Take:input_type -> meshd.v1.CheckpointName
-	15, // 8: meshd.v1.History.List:input_type -> google.protobuf.Empty
-	3,  // 9: meshd.v1.History.Drop:input_type -> meshd.v1.CheckpointName
-	3,  // 10: meshd.v1.History.Restore:input_type -> meshd.v1.CheckpointName
-	5,  // 11: meshd.v1.History.Move:input_type -> meshd.v1.Relocation
-	3,  // 12: meshd.v1.History.Export:input_type -> meshd.v1.CheckpointName
-	5,  // 13: meshd.v1.History.Offer:input_type -> meshd.v1.Relocation
-	16, // 14: meshd.v1.Draining.Drain:input_type -> meshd.v1.Consent
-	8,  // 15: meshd.v1.Copies.Fetch:input_type -> meshd.v1.FetchRequest
-	9,  // 16: meshd.v1.Copies.Read:input_type -> meshd.v1.ChunkRequest
-	11, // 17: meshd.v1.Copies.FindImage:input_type -> meshd.v1.ImageQuery
-	12, // 18: meshd.v1.Copies.ReadImage:input_type -> meshd.v1.ImagePart
-	2,  // 19: meshd.v1.History.Take:output_type -> meshd.v1.Checkpoint
-	4,  // 20: meshd.v1.History.List:output_type -> meshd.v1.CheckpointList
-	2,  // 21: meshd.v1.History.Drop:output_type -> meshd.v1.Checkpoint
-	2,  // 22: meshd.v1.History.Restore:output_type -> meshd.v1.Checkpoint
-	6,  // 23: meshd.v1.History.Move:output_type -> meshd.v1.Progress
-	7,  // 24: meshd.v1.History.Export:output_type -> meshd.v1.Blob
-	14, // 25: meshd.v1.History.Offer:output_type -> meshd.v1.Origin
-	6,  // 26: meshd.v1.Draining.Drain:output_type -> meshd.v1.Progress
-	6,  // 27: meshd.v1.Copies.Fetch:output_type -> meshd.v1.Progress
-	10, // 28: meshd.v1.Copies.Read:output_type -> meshd.v1.Chunks
-	12, // 29: meshd.v1.Copies.FindImage:output_type -> meshd.v1.ImagePart
-	10, // 30: meshd.v1.Copies.ReadImage:output_type -> meshd.v1.Chunks
-	19, // [19:31] is the sub-list for method output_type
-	7,  // [7:19] is the sub-list for method input_type
-	7,  // [7:7] is the sub-list for extension type_name
-	7,  // [7:7] is the sub-list for extension extendee
-	0,  // [0:7] is the sub-list for field type_name
+	14, // 5: meshd.v1.FetchRequest.runs:type_name -> meshd.v1.Run
+	15, // 6: meshd.v1.ChunkRequest.origin:type_name -> meshd.v1.Origin
+	2,  // 7: meshd.v1.Chunks.checkpoint:type_name -> meshd.v1.Checkpoint
+	3,  // 8: meshd.v1.History.Take:input_type -> meshd.v1.CheckpointName
+	16, // 9: meshd.v1.History.List:input_type -> google.protobuf.Empty
+	3,  // 10: meshd.v1.History.Drop:input_type -> meshd.v1.CheckpointName
+	3,  // 11: meshd.v1.History.Restore:input_type -> meshd.v1.CheckpointName
+	5,  // 12: meshd.v1.History.Move:input_type -> meshd.v1.Relocation
+	3,  // 13: meshd.v1.History.Export:input_type -> meshd.v1.CheckpointName
+	5,  // 14: meshd.v1.History.Offer:input_type -> meshd.v1.Relocation
+	17, // 15: meshd.v1.Draining.Drain:input_type -> meshd.v1.Consent
+	8,  // 16: meshd.v1.Copies.Fetch:input_type -> meshd.v1.FetchRequest
+	9,  // 17: meshd.v1.Copies.Read:input_type -> meshd.v1.ChunkRequest
+	11, // 18: meshd.v1.Copies.FindImage:input_type -> meshd.v1.ImageQuery
+	12, // 19: meshd.v1.Copies.ReadImage:input_type -> meshd.v1.ImagePart
+	2,  // 20: meshd.v1.History.Take:output_type -> meshd.v1.Checkpoint
+	4,  // 21: meshd.v1.History.List:output_type -> meshd.v1.CheckpointList
+	2,  // 22: meshd.v1.History.Drop:output_type -> meshd.v1.Checkpoint
+	2,  // 23: meshd.v1.History.Restore:output_type -> meshd.v1.Checkpoint
+	6,  // 24: meshd.v1.History.Move:output_type -> meshd.v1.Progress
+	7,  // 25: meshd.v1.History.Export:output_type -> meshd.v1.Blob
+	15, // 26: meshd.v1.History.Offer:output_type -> meshd.v1.Origin
+	6,  // 27: meshd.v1.Draining.Drain:output_type -> meshd.v1.Progress
+	6,  // 28: meshd.v1.Copies.Fetch:output_type -> meshd.v1.Progress
+	10, // 29: meshd.v1.Copies.Read:output_type -> meshd.v1.Chunks
+	12, // 30: meshd.v1.Copies.FindImage:output_type -> meshd.v1.ImagePart
+	10, // 31: meshd.v1.Copies.ReadImage:output_type -> meshd.v1.Chunks
+	20, // [20:32] is the sub-list for method output_type
+	8,  // [8:20] is the sub-list for method input_type
+	8,  // [8:8] is the sub-list for extension type_name
+	8,  // [8:8] is the sub-list for extension extendee
+	0,  // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_history_proto_init() }
@@ -966,6 +967,7 @@ func file_history_proto_init() {
 	if File_history_proto != nil {
 		return
 	}
+	file_agents_proto_init()
 	file_envs_proto_init()
 	file_rule_proto_init()
 	type x struct{}

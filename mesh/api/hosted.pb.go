@@ -102,7 +102,9 @@ type HostedEnv struct {
 	// For a copy: the move for which its disk is complete.
 	Arriving string `protobuf:"bytes,10,opt,name=arriving,proto3" json:"arriving,omitempty"`
 	// The move that may have taken the workspace away. It is not served until the directory says.
-	Leaving       string `protobuf:"bytes,11,opt,name=leaving,proto3" json:"leaving,omitempty"`
+	Leaving string `protobuf:"bytes,11,opt,name=leaving,proto3" json:"leaving,omitempty"`
+	// What the guest last said of its latest runs.
+	Runs          []*Run `protobuf:"bytes,12,rep,name=runs,proto3" json:"runs,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -212,6 +214,13 @@ func (x *HostedEnv) GetLeaving() string {
 		return x.Leaving
 	}
 	return ""
+}
+
+func (x *HostedEnv) GetRuns() []*Run {
+	if x != nil {
+		return x.Runs
+	}
+	return nil
 }
 
 // TreeEntry is one file of a disk. A manifest is these, each behind its length,
@@ -461,7 +470,7 @@ var File_hosted_proto protoreflect.FileDescriptor
 
 const file_hosted_proto_rawDesc = "" +
 	"\n" +
-	"\fhosted.proto\x12\bmeshd.v1\x1a\x0fdirectory.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\rhistory.proto\"\xff\x02\n" +
+	"\fhosted.proto\x12\bmeshd.v1\x1a\fagents.proto\x1a\x0fdirectory.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\rhistory.proto\"\xa2\x03\n" +
 	"\tHostedEnv\x12\x1f\n" +
 	"\x03env\x18\x01 \x01(\v2\r.meshd.v1.EnvR\x03env\x12(\n" +
 	"\x06limits\x18\x02 \x01(\v2\x10.meshd.v1.LimitsR\x06limits\x12\x12\n" +
@@ -475,7 +484,8 @@ const file_hosted_proto_rawDesc = "" +
 	"\x04copy\x18\t \x01(\bR\x04copy\x12\x1a\n" +
 	"\barriving\x18\n" +
 	" \x01(\tR\barriving\x12\x18\n" +
-	"\aleaving\x18\v \x01(\tR\aleaving\"\xe2\x04\n" +
+	"\aleaving\x18\v \x01(\tR\aleaving\x12!\n" +
+	"\x04runs\x18\f \x03(\v2\r.meshd.v1.RunR\x04runs\"\xe2\x04\n" +
 	"\tTreeEntry\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\fR\x04path\x12,\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x18.meshd.v1.TreeEntry.KindR\x04kind\x12\x12\n" +
@@ -531,20 +541,22 @@ var file_hosted_proto_goTypes = []any{
 	(*Limits)(nil),                // 6: meshd.v1.Limits
 	(*timestamppb.Timestamp)(nil), // 7: google.protobuf.Timestamp
 	(*Checkpoint)(nil),            // 8: meshd.v1.Checkpoint
+	(*Run)(nil),                   // 9: meshd.v1.Run
 }
 var file_hosted_proto_depIdxs = []int32{
 	5, // 0: meshd.v1.HostedEnv.env:type_name -> meshd.v1.Env
 	6, // 1: meshd.v1.HostedEnv.limits:type_name -> meshd.v1.Limits
 	7, // 2: meshd.v1.HostedEnv.last_active:type_name -> google.protobuf.Timestamp
 	8, // 3: meshd.v1.HostedEnv.checkpoints:type_name -> meshd.v1.Checkpoint
-	0, // 4: meshd.v1.TreeEntry.kind:type_name -> meshd.v1.TreeEntry.Kind
-	3, // 5: meshd.v1.TreeEntry.attributes:type_name -> meshd.v1.TreeEntry.Attribute
-	4, // 6: meshd.v1.TreeEntry.extents:type_name -> meshd.v1.TreeEntry.Extent
-	7, // [7:7] is the sub-list for method output_type
-	7, // [7:7] is the sub-list for method input_type
-	7, // [7:7] is the sub-list for extension type_name
-	7, // [7:7] is the sub-list for extension extendee
-	0, // [0:7] is the sub-list for field type_name
+	9, // 4: meshd.v1.HostedEnv.runs:type_name -> meshd.v1.Run
+	0, // 5: meshd.v1.TreeEntry.kind:type_name -> meshd.v1.TreeEntry.Kind
+	3, // 6: meshd.v1.TreeEntry.attributes:type_name -> meshd.v1.TreeEntry.Attribute
+	4, // 7: meshd.v1.TreeEntry.extents:type_name -> meshd.v1.TreeEntry.Extent
+	8, // [8:8] is the sub-list for method output_type
+	8, // [8:8] is the sub-list for method input_type
+	8, // [8:8] is the sub-list for extension type_name
+	8, // [8:8] is the sub-list for extension extendee
+	0, // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_hosted_proto_init() }
@@ -552,6 +564,7 @@ func file_hosted_proto_init() {
 	if File_hosted_proto != nil {
 		return
 	}
+	file_agents_proto_init()
 	file_directory_proto_init()
 	file_history_proto_init()
 	type x struct{}

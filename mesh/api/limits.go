@@ -33,6 +33,9 @@ const (
 // BaseImage is the name of the default image.
 const BaseImage = "base"
 
+// BrowserImage is that with Chromium and VNC.
+const BrowserImage = "browser"
+
 // Fixed windows spare each call the ping with which gRPC would size them, and
 // fill a gigabit link at 50 ms.
 const (

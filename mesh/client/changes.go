@@ -54,10 +54,13 @@ type Pulled struct {
 // no file, and no branch that has commits which are neither the workspace's nor from an earlier Pull.
 func (w *Workspace) Pull(ctx context.Context, dir string, to Repository, branch string) (*Pulled, error) {
 	ref, mark := "refs/heads/"+branch, "refs/meshd/pulled/"+branch
-	haves, err := to.git(ctx, nil, "rev-list", "--all", "--max-count=5000")
+	// Further down, index-pack would take that directory for the top.
+	top, err := to.git(ctx, nil, "rev-parse", "--show-toplevel")
 	if err != nil {
 		return nil, fault.From(err).Fix("run this inside your clone of the project")
 	}
+	to = Repository(top)
+	haves, _ := to.git(ctx, nil, "rev-list", "--all", "--max-count=5000")
 	if _, err := to.git(ctx, nil, "check-ref-format", "--branch", branch); err != nil {
 		return nil, fault.New(fault.Invalid, "%.100q cannot be a branch's name", branch)
 	}

@@ -14,7 +14,7 @@ import (
 
 // storedLogin returns what `docker login` has stored for an image's registry, or nil.
 func storedLogin(image string) *api.RegistryLogin {
-	if image == "" || image == api.BaseImage {
+	if image == "" || image == api.BaseImage || image == api.BrowserImage {
 		return nil
 	}
 	ref, err := reference.ParseNormalizedNamed(image)

@@ -104,10 +104,10 @@ func (*setup) discard(ctx context.Context, w *Workspace) {
 	_, _ = w.Envs.Delete(context.WithoutCancel(ctx), &api.DeleteRequest{Purge: true})
 }
 
-// run returns a command's failure, with the end of what it has said.
-func (s *setup) run(ctx context.Context, r *api.StartRequest) error {
+// quietly runs a command. If that fails, the error has the end of what it has said.
+func (w *Workspace) quietly(ctx context.Context, r *api.StartRequest) error {
 	said := &lastLines{}
-	out, err := s.w.Run(ctx, r, Streams{Stdout: said, Stderr: said})
+	out, err := w.Run(ctx, r, Streams{Stdout: said, Stderr: said})
 	if exit := out.GetTask().GetExit(); err == nil && exit.GetCode() != 0 {
 		return fault.New(fault.RemoteFailed, "%s", cmp.Or(strings.Join(strings.Fields(string(*said)), " "), fmt.Sprint("exit code ", exit.GetCode())))
 	}
@@ -158,7 +158,7 @@ func (s *setup) honour(ctx context.Context, name string) error {
 		return err
 	}
 	if user := s.project.GetUser(); user != before {
-		if err := s.run(ctx, &api.StartRequest{User: "root", Argv: []string{"chown", "-hR", "--", user + ":", s.project.GetDir()}}); err != nil {
+		if err := s.w.quietly(ctx, &api.StartRequest{User: "root", Argv: []string{"chown", "-hR", "--", user + ":", s.project.GetDir()}}); err != nil {
 			return err
 		}
 	}
@@ -169,7 +169,7 @@ func (s *setup) honour(ctx context.Context, name string) error {
 	}
 	for _, text := range config.Create {
 		s.say("running " + text)
-		if err := s.run(ctx, &api.StartRequest{Shell: text}); fault.Is(err, fault.RemoteFailed) {
+		if err := s.w.quietly(ctx, &api.StartRequest{Shell: text}); fault.Is(err, fault.RemoteFailed) {
 			s.warn("%.200q failed, so the commands after it were not run: %v", text, err)
 			break
 		} else if err != nil {

@@ -71,7 +71,7 @@ if [ -n "$3" ]; then git checkout --quiet "$3" -- 2>/dev/null || { git fetch --q
 	o := &origin{name: strings.TrimSuffix(path.Base(u.Path), ".git"), host: u.Host, close: func() {}}
 	o.put = func(ctx context.Context, s *setup) error {
 		s.say("cloning " + u.String())
-		err := s.run(ctx, &api.StartRequest{Argv: []string{"sh", "-ec", clone, "clone", u.String(), s.project.GetDir(), seed.Ref}})
+		err := s.w.quietly(ctx, &api.StartRequest{Argv: []string{"sh", "-ec", clone, "clone", u.String(), s.project.GetDir(), seed.Ref}})
 		if fault.Is(err, fault.RemoteFailed) {
 			flags := map[bool]string{true: " --team " + s.request.GetTeam() + " --mine"}[s.request.GetTeam() != ""]
 			return fault.New(fault.NotFound, "cannot clone %s: %s", u, fault.From(err).Message).
@@ -79,7 +79,7 @@ if [ -n "$3" ]; then git checkout --quiet "$3" -- 2>/dev/null || { git fetch --q
 		} else if err != nil {
 			return err
 		}
-		if err = s.run(ctx, &api.StartRequest{Shell: "git submodule update --quiet --init --recursive --jobs 4"}); fault.Is(err, fault.RemoteFailed) {
+		if err = s.w.quietly(ctx, &api.StartRequest{Shell: "git submodule update --quiet --init --recursive --jobs 4"}); fault.Is(err, fault.RemoteFailed) {
 			s.warn("not all submodules could be cloned: %v", err)
 			return nil
 		}
@@ -111,7 +111,7 @@ func copying(name string, send sendFunc) *origin {
 		}
 		// Without them, the project would seem to have deleted them.
 		for _, file := range skipped.GetTracked() {
-			if err := s.run(ctx, &api.StartRequest{Cwd: path.Dir(file), Argv: []string{"git", "--literal-pathspecs", "checkout", "--quiet", "--", path.Base(file)}}); err != nil {
+			if err := s.w.quietly(ctx, &api.StartRequest{Cwd: path.Dir(file), Argv: []string{"git", "--literal-pathspecs", "checkout", "--quiet", "--", path.Base(file)}}); err != nil {
 				s.warn("%s is missing: %v", file, err)
 			}
 		}

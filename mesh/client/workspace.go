@@ -27,6 +27,7 @@ type Workspace struct {
 	Gateway   api.GatewayClient
 	History   api.HistoryClient
 	Projects  api.ProjectsClient
+	Agents    api.AgentsClient
 	client    *Client
 
 	mu sync.Mutex
@@ -42,7 +43,7 @@ func (c *Client) Workspace(ref string) *Workspace {
 	w.Tasks, w.Files, w.Lifecycle = api.NewTasksClient(conn), api.NewFilesClient(conn), api.NewLifecycleClient(conn)
 	w.Envs, w.Leases, w.History = api.NewEnvsClient(conn), api.NewLeasesClient(conn), api.NewHistoryClient(conn)
 	w.Previews, w.Policies, w.Gateway = api.NewPreviewsClient(conn), api.NewPoliciesClient(conn), api.NewGatewayClient(conn)
-	w.Projects = api.NewProjectsClient(conn)
+	w.Projects, w.Agents = api.NewProjectsClient(conn), api.NewAgentsClient(conn)
 	return w
 }
 

@@ -45,6 +45,7 @@ type Config struct {
 	DomainListen    string   `json:"domain_listen,omitempty"`
 	ACMEServer      string   `json:"acme_server,omitempty"`
 	CheckpointEvery Duration `json:"checkpoint_every,omitempty"`
+	MaxRuns         int      `json:"max_runs,omitempty"`
 	HoldTTL         Duration `json:"hold_ttl,omitempty"`
 	HoldIdle        Duration `json:"hold_idle,omitempty"`
 	// Operator is the user, besides root, who may use the node's socket.
@@ -154,6 +155,9 @@ func (c Config) Check() error {
 	}
 	if every := time.Duration(c.CheckpointEvery); every != 0 && every < time.Second {
 		return fault.New(fault.Invalid, "checkpoints cannot be %s apart", every).Fix("give --checkpoint-every at least 1s")
+	}
+	if c.MaxRuns < 0 {
+		return fault.New(fault.Invalid, "--max-runs cannot be negative")
 	}
 	if c.PreviewPort < 0 || c.PreviewPort > 65535 {
 		return fault.New(fault.Invalid, "%d is not a port", c.PreviewPort).Fix("give --preview-port from 1 to 65535")

@@ -36,6 +36,7 @@ func Register(services grpc.ServiceRegistrar, keeper *holds.Keeper, settings con
 	d := keeper.Directory
 	api.RegisterMeshServer(services, &mesh{dir: d, settings: settings, shutdown: shutdown})
 	api.RegisterEnvsServer(services, &envs{dir: d})
+	api.RegisterRunsServer(services, runs{dir: d})
 	api.RegisterPoliciesServer(services, &policies{dir: d})
 	api.RegisterLeasesServer(services, &leases{dir: d, keeper: keeper})
 }

@@ -135,6 +135,9 @@ func (s copies) Fetch(r *api.FetchRequest, stream grpc.ServerStreamingServer[api
 	if err := mirror(ctx, w, source, r); err != nil || r.GetPurpose() == api.FetchRequest_PURPOSE_REPLICA {
 		return err
 	}
+	if err := w.KeepRuns(r.GetRuns()); err != nil {
+		return err
+	}
 	t.stagedAt.Store(time.Now().Unix())
 	defer func() { t.stagedAt.Store(time.Now().Unix()) }()
 	return w.Stage(ctx, source, map[bool]string{true: r.GetMove()}[r.GetPurpose() == api.FetchRequest_PURPOSE_FINISH])

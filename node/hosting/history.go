@@ -37,9 +37,6 @@ func (s history) Take(ctx context.Context, r *api.CheckpointName) (*api.Checkpoi
 		return nil, fault.CheckName("checkpoint", r.GetName())
 	}
 	c := &api.Checkpoint{Name: cmp.Or(r.GetName(), "saved-"), Member: caller.From(ctx).Member()}
-	if r.GetUndo() {
-		c.Kind = api.Checkpoint_KIND_UNDO
-	}
 	return c, w.Take(ctx, c)
 }
 

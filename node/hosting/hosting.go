@@ -14,6 +14,7 @@ import (
 
 	"github.com/meshd-project/meshd/mesh/api"
 	"github.com/meshd-project/meshd/mesh/api/fault"
+	"github.com/meshd-project/meshd/node/config"
 	"github.com/meshd-project/meshd/node/directory"
 	"github.com/meshd-project/meshd/node/secrets"
 	"github.com/meshd-project/meshd/runtime/workspaces"
@@ -26,6 +27,7 @@ type Host struct {
 	keeper  *secrets.Keeper
 	// every is the time between automatic checkpoints.
 	every time.Duration
+	queue queue
 	// tickets has what each of those that are out allows.
 	tickets sync.Map
 	// ctx ends at Stop, and bounds work that outlives the call which began it.
@@ -38,8 +40,9 @@ type Host struct {
 }
 
 // New returns the host, and registers its services.
-func New(dir *directory.Directory, manager *workspaces.Manager, keeper *secrets.Keeper, checkpointEvery time.Duration, services grpc.ServiceRegistrar) *Host {
-	h := &Host{dir: dir, manager: manager, keeper: keeper, every: cmp.Or(checkpointEvery, defaultEvery), tended: map[string]*tending{}}
+func New(dir *directory.Directory, manager *workspaces.Manager, keeper *secrets.Keeper, settings config.Config, services grpc.ServiceRegistrar) *Host {
+	h := &Host{dir: dir, manager: manager, keeper: keeper, every: cmp.Or(time.Duration(settings.CheckpointEvery), defaultEvery), tended: map[string]*tending{}}
+	h.queue.limit = cmp.Or(settings.MaxRuns, defaultMaxRuns)
 	h.ctx, h.stop = context.WithCancel(context.Background())
 	api.RegisterHostingServer(services, hostingService{h: h})
 	api.RegisterLifecycleServer(services, lifecycle{h: h})
@@ -49,6 +52,7 @@ func New(dir *directory.Directory, manager *workspaces.Manager, keeper *secrets.
 	api.RegisterDrainingServer(services, draining{h: h})
 	api.RegisterCopiesServer(services, copies{h: h})
 	api.RegisterChangesServer(services, changes{h: h})
+	api.RegisterQueueServer(services, queueService{h: h})
 	manager.Govern(h.rules)
 	manager.Images.Peers.Store(new(h.imagePeers))
 	return h

@@ -108,7 +108,7 @@ func (h *Host) move(w *workspaces.Workspace, to *api.Node, progress func(string)
 	reached("begun")
 	send := func(purpose api.FetchRequest_Purpose) (err error) {
 		for cut := (time.Time{}); ; time.Sleep(500 * time.Millisecond) {
-			err = h.send(ctx, w, to.GetId(), &api.FetchRequest{Purpose: purpose, Move: step.GetMove().GetId(), Checkpoints: w.Record().GetCheckpoints()}, progress)
+			err = h.send(ctx, w, to.GetId(), &api.FetchRequest{Purpose: purpose, Move: step.GetMove().GetId(), Checkpoints: w.Record().GetCheckpoints(), Runs: w.Record().GetRuns()}, progress)
 			if fault.Is(err, fault.Disconnected) {
 				cut = time.Now()
 			}

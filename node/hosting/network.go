@@ -47,11 +47,12 @@ func (h *Host) personal(w *workspaces.Workspace) *api.GuestConfig {
 		config.Author = &api.Author{Name: member.GetName(), Email: member.GetName() + "@meshd.invalid"}
 	}
 	for _, secret := range h.dir.SecretsFor(env) {
+		if !secret.GetShared() && secret.GetMember() != config.GetMember() {
+			continue
+		}
 		config.Env = append(config.Env, secret.GetName()+"="+secret.Placeholder())
 		for _, host := range secret.GetHosts() {
-			if secret.GetShared() || secret.GetMember() == config.GetMember() {
-				config.GitLogins = append(config.GitLogins, &api.GuestConfig_GitLogin{Host: host, Placeholder: secret.Placeholder()})
-			}
+			config.GitLogins = append(config.GitLogins, &api.GuestConfig_GitLogin{Host: host, Placeholder: secret.Placeholder()})
 		}
 	}
 	return config

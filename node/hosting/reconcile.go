@@ -47,6 +47,10 @@ type tending struct {
 	stagedAt atomic.Int64
 	// sent has what each replica's host was last sent.
 	sent sync.Map
+	// supervised is true while a goroutine looks after its runs.
+	supervised atomic.Bool
+	// submitting is held while its runs are read from the guest, or one is added.
+	submitting sync.Mutex
 	// failedAt is when an automatic checkpoint last failed.
 	failedAt time.Time
 }
@@ -67,6 +71,7 @@ func (h *Host) tending(id string) *tending {
 
 // Run keeps workspaces and the directory in step until ctx ends.
 func (h *Host) Run(ctx context.Context) {
+	h.queue.resume(h.manager.All())
 	h.manager.KeepSpares(func() *api.Limits { return h.limits(nil, nil) })
 	var work sync.WaitGroup
 	defer work.Wait()
@@ -80,6 +85,9 @@ func (h *Host) Run(ctx context.Context) {
 			if token := h.dir.Env(w.ID).GetLease().GetToken(); token > t.fenced.Load() {
 				t.fenced.Store(token)
 				work.Go(func() { h.fence(ctx, w, token) })
+			}
+			if timed && hasActiveRuns(w) {
+				h.supervise(w)
 			}
 			if (timed && h.due(w) || !h.upToDate(w, t)) && t.queued.CompareAndSwap(false, true) {
 				work.Go(func() {

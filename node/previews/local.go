@@ -85,7 +85,12 @@ func (e *Edge) localOrigin(env *api.Env, p *api.Preview) string {
 
 // findLocal takes whoever knows the name for the node's member.
 func (e *Edge) findLocal(r *http.Request) (*visit, error) {
-	port, site, _ := strings.Cut(strings.TrimSuffix(hostname(r), ".localhost"), ".")
+	name := strings.TrimSuffix(hostname(r), ".localhost")
+	// Programs other than browsers may not resolve such names, so for their WebSockets the name can lead the path instead.
+	if name == "127.0.0.1" && r.Header.Get("Upgrade") != "" && r.Header.Get("Origin") == "" {
+		name, _, _ = strings.Cut(strings.TrimPrefix(r.URL.Path, "/"), "/")
+	}
+	port, site, _ := strings.Cut(name, ".")
 	id := idPrefix + site[:max(0, len(site)-2*macSize)]
 	if !hmac.Equal([]byte(site), []byte(e.site(id))) {
 		return nil, errNoPreview
@@ -95,5 +100,5 @@ func (e *Edge) findLocal(r *http.Request) (*visit, error) {
 	if env.Preview(uint32(number)) == nil || !e.Directory.Roster().MayUse(e.Directory.Self().GetMember(), env) {
 		return nil, errNoPreview
 	}
-	return &visit{env: env, preview: env.Preview(uint32(number)), origin: e.localOrigin, marked: true}, nil
+	return &visit{env: env, preview: env.Preview(uint32(number)), origin: e.localOrigin, marked: true, prefix: map[bool]string{true: "/" + name}[hostname(r) == "127.0.0.1"]}, nil
 }

@@ -25,6 +25,8 @@ type visit struct {
 	marked bool
 	// sharedJar means that other workspaces have the same name, and so the same cookies.
 	sharedJar bool
+	// prefix is a start of the path that has named the preview.
+	prefix string
 	// own has every origin of the workspace's previews.
 	own map[string]*api.Preview
 }
@@ -93,6 +95,7 @@ func (e *Edge) handle(w http.ResponseWriter, r *http.Request, find func(*http.Re
 func (v *visit) rewrite(p *httputil.ProxyRequest) {
 	out := p.Out
 	out.URL.Scheme, out.URL.Host, out.URL.RawQuery = "http", fmt.Sprint(v.env.GetId(), ":", v.preview.GetPort()), p.In.URL.RawQuery
+	out.URL.Path = strings.TrimPrefix(out.URL.Path, v.prefix)
 	seen := v.origin(v.env, v.preview)
 	if !v.preview.GetPreserveHost() {
 		seen = inside(v.preview)

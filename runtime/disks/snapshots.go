@@ -63,43 +63,43 @@ func (s *Store) Install(scratch, id string) error {
 	return s.Remove(scratch)
 }
 
-// logins visits the agents' login files of a disk that no container is changing.
-func (s *Store) logins(id string, visit func(root *os.Root, path string) error) error {
+// personal visits the files of a disk that layout.IsPersonal names. No container may be changing it.
+func (s *Store) personal(id string, visit func(root *os.Root, path string) error) error {
 	root, err := os.OpenRoot(s.Upper(id))
 	if err != nil {
 		return err
 	}
 	defer root.Close()
-	homes := []string{"root"}
-	entries, _ := fs.ReadDir(root.FS(), "home")
-	for _, e := range entries {
-		homes = append(homes, "home/"+e.Name())
+	paths, _ := fs.Glob(root.FS(), layout.Runs[1:]+"/*")
+	for _, name := range layout.Logins {
+		inHomes, _ := fs.Glob(root.FS(), "home/*/"+name)
+		paths = append(append(paths, inHomes...), "root/"+name)
 	}
-	for _, home := range homes {
-		for _, name := range layout.Logins {
-			if info, missing := root.Lstat(filepath.Join(home, name)); missing == nil && info.Mode().IsRegular() {
-				err = errors.Join(err, visit(root, filepath.Join(home, name)))
-			}
+	for _, path := range paths {
+		if info, missing := root.Lstat(path); missing == nil && info.Mode().IsRegular() {
+			err = errors.Join(err, visit(root, path))
 		}
 	}
 	return err
 }
 
-// RemoveLogins takes agents' login files out of a disk that no container is changing.
-func (s *Store) RemoveLogins(id string) error { return s.logins(id, (*os.Root).Remove) }
+// RemovePersonal takes those out.
+func (s *Store) RemovePersonal(id string) error { return s.personal(id, (*os.Root).Remove) }
 
-// CopyLogins puts one disk's login files into another that has their directories.
-func (s *Store) CopyLogins(from, to string) error {
-	const maxLogin = 1 << 20
+// CopyPersonal puts one disk's into another, where that has their directories.
+func (s *Store) CopyPersonal(from, to string) error {
+	const largest = 64 << 20
 	target, err := os.OpenRoot(s.Upper(to))
 	if err != nil {
 		return err
 	}
 	defer target.Close()
-	return s.logins(from, func(root *os.Root, path string) error {
-		if info, err := root.Lstat(path); err == nil && info.Size() <= maxLogin {
+	if target.Mkdir(layout.Runs[1:], 0o700) == nil {
+		_ = target.Lchown(layout.Runs[1:], layout.FirstID, layout.FirstID)
+	}
+	return s.personal(from, func(root *os.Root, path string) error {
+		if info, err := root.Lstat(path); err == nil && info.Size() <= largest {
 			data, _ := root.ReadFile(path)
-			// Where that is in the way or missing, its user logs in again.
 			if f, err := target.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600); err == nil {
 				_, err = f.Write(data)
 				stat := info.Sys().(*syscall.Stat_t)

@@ -24,6 +24,7 @@ import (
 
 	"github.com/meshd-project/meshd/mesh/api"
 	"github.com/meshd-project/meshd/mesh/api/tunnel"
+	"github.com/meshd-project/meshd/runtime/guest/agents"
 	"github.com/meshd-project/meshd/runtime/guest/calls"
 	"github.com/meshd-project/meshd/runtime/guest/files"
 	"github.com/meshd-project/meshd/runtime/guest/network"
@@ -45,6 +46,7 @@ type guest struct {
 	fence   calls.Fence
 	tasks   *tasks.Service
 	project *project.Service
+	agents  *agents.Service
 }
 
 // Serve runs the guest until the workspace is killed. The user and the directory are the image's.
@@ -69,7 +71,12 @@ func Serve(user, dir string) error {
 	g := &guest{ledger: calls.NewLedger()}
 	g.tasks = tasks.New(accounts, g.ledger)
 	g.project = project.New(accounts, g.ledger, g.tasks.StartBackground)
-	g.fence.End = g.tasks.EndForeground
+	g.agents = agents.New(accounts, g.ledger, g.tasks, g.project)
+	g.project.RunTrees = g.agents.Trees
+	g.fence.End = func(below uint64) {
+		g.agents.EndBefore(below)
+		g.tasks.EndForeground(below)
+	}
 	go func() {
 		// So that the first command finds it ready.
 		if u, err := accounts.User(""); err == nil {
@@ -81,6 +88,7 @@ func Serve(user, dir string) error {
 	api.RegisterTasksServer(server, g.tasks)
 	api.RegisterFilesServer(server, &files.Service{Accounts: accounts, Ledger: g.ledger})
 	api.RegisterProjectsServer(server, g.project)
+	api.RegisterAgentsServer(server, g.agents)
 	api.RegisterPortsServer(server, network.Ports{})
 	return server.Serve(hostOnly{listener})
 }
@@ -115,6 +123,7 @@ func (g *guest) Configure(_ context.Context, c *api.GuestConfig) (*emptypb.Empty
 	}
 	network.NameHost(c.GetEnvName())
 	g.project.Configure(c)
+	g.agents.Configure(c)
 	return &emptypb.Empty{}, nil
 }
 
@@ -128,7 +137,8 @@ func (*guest) Fence(context.Context, *emptypb.Empty) (*emptypb.Empty, error) {
 	return &emptypb.Empty{}, nil
 }
 
-func (*guest) Halt(context.Context, *emptypb.Empty) (*emptypb.Empty, error) {
+func (g *guest) Halt(context.Context, *emptypb.Empty) (*emptypb.Empty, error) {
+	g.agents.Halt()
 	proc.KillAll(proc.Commands, haltGrace)
 	return &emptypb.Empty{}, files.SyncAll()
 }

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -52,8 +53,8 @@ func (b *base) current(image images.Image) bool {
 // HasBaseSource reports whether the base image can be had without building it.
 func (s *Store) HasBaseSource() bool { return s.base.source != "" }
 
-// makeBase makes the base image once, however many ask at a time.
-func (s *Store) makeBase(ctx context.Context, progress Progress) error {
+// makeOwn makes the base or the browser image once, however many ask at a time.
+func (s *Store) makeOwn(ctx context.Context, name string, progress Progress) error {
 	for locked := false; !locked; {
 		select {
 		case s.base.lock <- struct{}{}:
@@ -67,27 +68,30 @@ func (s *Store) makeBase(ctx context.Context, progress Progress) error {
 		}
 	}
 	defer func() { <-s.base.lock }()
-	if s.Digest(ctx, api.BaseImage) != "" {
+	if s.Digest(ctx, name) != "" {
 		return nil
 	}
-	return s.loadBase(ctx, func(line string) {
+	return s.load(ctx, name, func(line string) {
 		s.base.latest.Store(&line)
 		progress(line)
 	})
 }
 
-func (s *Store) loadBase(ctx context.Context, progress Progress) error {
-	source, labels := s.base.source, map[string]string{sourceLabel: s.base.stamp()}
+func (s *Store) load(ctx context.Context, name string, progress Progress) error {
+	source, labels, packages := s.base.source, map[string]string{sourceLabel: s.base.stamp()}, debian.BasePackages
+	if name == api.BrowserImage {
+		source, packages = "", slices.Concat(packages, debian.BrowserPackages)
+	}
 	var tarball io.ReadCloser
 	switch {
 	case source == "":
 		labels[sourceLabel] = "built"
 		r, w := io.Pipe()
 		go func() {
-			w.CloseWithError(debian.Build(ctx, debian.BasePackages, s.base.scratch, w, func(line string) {
-				progress("building the base image, once: " + line)
+			w.CloseWithError(debian.Build(ctx, packages, s.base.scratch, w, func(line string) {
+				progress("building the " + name + " image, once: " + line)
 			}))
-			progress("unpacking the base image")
+			progress("unpacking the " + name + " image")
 		}()
 		tarball = r
 	case source[0] == '/':
@@ -104,6 +108,6 @@ func (s *Store) loadBase(ctx context.Context, progress Progress) error {
 		}
 		return err
 	}
-	_, err := s.importAs(ctx, tarball, api.BaseImage, "", labels)
+	_, err := s.importAs(ctx, tarball, name, "", labels)
 	return errors.Join(err, tarball.Close())
 }

@@ -5,6 +5,7 @@
 package images
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -65,8 +66,8 @@ func (s *Store) leased(ctx context.Context, f func(context.Context) error) error
 
 // canonical is the name under which an image is stored.
 func canonical(name string) (string, error) {
-	if name == "" || name == api.BaseImage {
-		return api.BaseImage, nil
+	if name == "" || name == api.BaseImage || name == api.BrowserImage {
+		return cmp.Or(name, api.BaseImage), nil
 	}
 	ref, err := reference.ParseDockerRef(name)
 	if err != nil {
@@ -134,8 +135,8 @@ func (s *Store) Ensure(ctx context.Context, name string, login *api.RegistryLogi
 		return err
 	case (stored != api.BaseImage || !s.HasBaseSource()) && s.askPeers(ctx, stored, progress):
 		return nil
-	case stored == api.BaseImage:
-		return s.makeBase(ctx, progress)
+	case stored == api.BaseImage || stored == api.BrowserImage:
+		return s.makeOwn(ctx, stored, progress)
 	}
 	_, err = s.Pull(ctx, name, login, progress)
 	return err

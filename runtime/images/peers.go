@@ -43,7 +43,7 @@ func (s *Store) Find(ctx context.Context, q *api.ImageQuery) (*api.ImagePart, er
 	if q.GetArchitecture() != runtime.GOARCH {
 		return nil, fault.New(fault.Unsupported, "one host is %s and the other %.16s, so they cannot run the same programs", runtime.GOARCH, q.GetArchitecture()).Fix("choose another host")
 	}
-	if q.GetName() == api.BaseImage {
+	if q.GetName() == api.BaseImage || q.GetName() == api.BrowserImage {
 		select {
 		case s.base.lock <- struct{}{}:
 			<-s.base.lock
@@ -88,7 +88,7 @@ func (s *Store) askPeers(ctx context.Context, stored string, progress Progress) 
 		return false
 	}
 	// Long enough for a peer to finish building the base image.
-	patience := map[bool]time.Duration{true: 15 * time.Minute, false: 5 * time.Second}[stored == api.BaseImage]
+	patience := map[bool]time.Duration{true: 15 * time.Minute, false: 5 * time.Second}[stored == api.BaseImage || stored == api.BrowserImage]
 	for _, peer := range (*peers)() {
 		asking, cancel := context.WithTimeout(ctx, patience)
 		part, err := peer.FindImage(asking, &api.ImageQuery{Name: stored, Architecture: runtime.GOARCH})

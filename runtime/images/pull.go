@@ -26,7 +26,7 @@ func (s *Store) Pull(ctx context.Context, name string, login *api.RegistryLogin,
 	if err != nil {
 		return nil, err
 	}
-	if stored == api.BaseImage {
+	if stored == api.BaseImage || stored == api.BrowserImage {
 		err := s.Ensure(ctx, name, nil, progress)
 		return &api.Image{Name: stored, Digest: s.Digest(ctx, stored)}, err
 	}

@@ -41,8 +41,14 @@ var Bundles = []string{"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs
 // that on, and two copies log each other out, so checkpoints leave them out.
 var Logins = []string{".claude/.credentials.json", ".codex/auth.json", ".local/share/opencode/auth.json", ".gemini/oauth_creds.json", ".config/goose/secrets.yaml"}
 
-// IsLogin reports whether a path from the root, with no leading slash, is one of those.
-func IsLogin(path string) bool {
+// Runs has the journals of agents' runs. They too stay out of checkpoints, so that undoing a run does not erase its record.
+const Runs = Dir + "/runs"
+
+// IsPersonal reports whether a path from the root, with no leading slash, is a login or a journal.
+func IsPersonal(path string) bool {
+	if strings.HasPrefix(path, Runs[1:]+"/") {
+		return true
+	}
 	rest, ok := strings.CutPrefix(path, "root/")
 	if inHome, isHome := strings.CutPrefix(path, "home/"); isHome {
 		_, rest, ok = strings.Cut(inHome, "/")

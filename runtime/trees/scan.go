@@ -31,7 +31,7 @@ type Scan struct {
 	// Settled is a time before the disk was last flushed. A file that has changed
 	// since may change again with nothing to show for it, so it gets no stamp.
 	Settled time.Time
-	// Whole keeps agents' logins.
+	// Whole keeps what layout.IsPersonal names.
 	Whole bool
 
 	ctx    context.Context
@@ -83,7 +83,7 @@ func (s *Scan) entry(parent int, name string, path []byte, depth int) error {
 	}
 	var stat unix.Stat_t
 	err := unix.Fstatat(parent, name, &stat, unix.AT_SYMLINK_NOFOLLOW)
-	if err == nil && (s.Whole || !layout.IsLogin(string(path))) {
+	if err == nil && (s.Whole || !layout.IsPersonal(string(path))) {
 		err = s.describe(parent, name, &stat, &api.TreeEntry{
 			Path: path, Mode: stat.Mode & 0o7777, Uid: containerID(stat.Uid), Gid: containerID(stat.Gid), MtimeSeconds: stat.Mtim.Sec, MtimeNanos: uint32(stat.Mtim.Nsec),
 		}, depth)

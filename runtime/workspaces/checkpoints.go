@@ -137,7 +137,7 @@ func (w *Workspace) Restore(ctx context.Context, name, member string) (undo *api
 		return nil, err
 	}
 	return undo, w.paused(ctx, func(disk string) error {
-		warn("keep agents' logins through a restore", w.m.Disks.CopyLogins(disk, scratch))
+		warn("keep agents' logins and runs through a restore", errors.Join(w.m.Disks.CopyPersonal(disk, scratch), w.m.Disks.Flush()))
 		return w.m.Disks.Install(scratch, disk)
 	})
 }

@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"fmt"
 	"log/slog"
+	"os"
 	"path/filepath"
 	"time"
 
@@ -35,17 +36,17 @@ type meter struct {
 }
 
 // watchDisks stands in for quotas on plain storage. Measuring a disk takes a walk,
-// so that is done when the host has lost as much space as the disk had left.
+// so that is done when the host has lost, or written, as much as the disk had left.
 func (m *Manager) watchDisks() {
-	meters, free, lost := map[*boot]*meter{}, m.Disks.Free(), int64(0)
+	meters, free, written, lost := map[*boot]*meter{}, m.Disks.Free(), bytesWritten(), int64(0)
 	for {
 		select {
 		case <-time.After(watchPause):
 		case <-m.ctx.Done():
 			return
 		}
-		now, running := m.Disks.Free(), map[*boot]*meter{}
-		free, lost = now, lost+max(0, free-now)
+		freeNow, writtenNow, running := m.Disks.Free(), bytesWritten(), map[*boot]*meter{}
+		free, written, lost = freeNow, writtenNow, lost+max(0, free-freeNow, writtenNow-written)
 		for _, w := range m.All() {
 			if b := w.current(); b != nil {
 				running[b] = cmp.Or(meters[b], &meter{})
@@ -54,6 +55,11 @@ func (m *Manager) watchDisks() {
 		}
 		meters = running
 	}
+}
+
+// bytesWritten counts all that the machine has written to files, which deleting others does not hide.
+func bytesWritten() int64 {
+	return cgroup.Dir("/proc").Number("vmstat", "nr_dirtied") * int64(os.Getpagesize())
 }
 
 func (w *Workspace) police(b *boot, last *meter, lost int64, hostFull bool) {

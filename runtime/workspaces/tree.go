@@ -83,7 +83,7 @@ func (w *Workspace) snapshot(ctx context.Context, to string, whole bool) error {
 	if err := w.paused(ctx, func(disk string) error { return w.m.Disks.Snapshot(disk, to) }); err != nil || whole {
 		return err
 	}
-	return w.m.Disks.RemoveLogins(to)
+	return w.m.Disks.RemovePersonal(to)
 }
 
 // capture fills in a checkpoint of the workspace as it is now.

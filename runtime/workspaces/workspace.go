@@ -4,6 +4,7 @@ package workspaces
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -231,4 +232,12 @@ func (w *Workspace) Running() grpc.ClientConnInterface {
 		return nil
 	}
 	return w.boot.guest
+}
+
+// KeepRuns stores what the guest has said of its runs.
+func (w *Workspace) KeepRuns(runs []*api.Run) error {
+	if slices.EqualFunc(w.Record().GetRuns(), runs, func(a, b *api.Run) bool { return proto.Equal(a, b) }) {
+		return nil
+	}
+	return w.change(func(r *api.HostedEnv) { r.Runs = runs })
 }

@@ -1,10 +1,13 @@
 package app
 
 import (
+	"io"
 	"os"
 	"sync"
 
 	"golang.org/x/term"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 )
 
 // Style is a way to show text on a terminal. The zero value is plain.
@@ -34,3 +37,6 @@ func Paint(style Style, text string) string {
 	}
 	return "\x1b[" + string(style) + "m" + text + "\x1b[0m"
 }
+
+// TextOf reads text as a user's editor or shell has saved it, with or without a byte-order mark.
+func TextOf(r io.Reader) io.Reader { return transform.NewReader(r, unicode.BOMOverride(transform.Nop)) }

@@ -34,7 +34,7 @@ func Root() *command {
 		Example: "meshctl env create api\nmeshctl exec 'python3 --version'",
 		Sub: slices.Concat(
 			envCommands(), execCommands(), terminalCommands(), fileCommands(), leaseCommands(), imageCommands(),
-			projectCommands(), previewCommands(), sshCommands(), []*command{egressCommand(), secretCommand()}, meshCommands(), peopleCommands(),
+			projectCommands(), previewCommands(), sshCommands(), []*command{egressCommand(), secretCommand(), agentCommand(), browserCommand()}, meshCommands(), peopleCommands(),
 			[]*command{{
 				Name: "mcp", Usage: "serve the MCP tools to an agent on stdin and stdout",
 				Example: "claude mcp add meshd -- meshctl mcp", Flags: flags{envFlag()}, Run: online(serveMCP),
@@ -89,7 +89,12 @@ func (c *call) inside() *client.Workspace {
 }
 
 // ofRun is the workspace of an agent's run, if one is named.
-func (c *call) ofRun(string) *client.Workspace { return c.inside() }
+func (c *call) ofRun(id string) *client.Workspace {
+	if id == "" {
+		return c.inside()
+	}
+	return c.client.OfRun(id)
+}
 
 // named is the workspace of a command whose first argument names one.
 func (c *call) named() *client.Workspace {

@@ -159,7 +159,7 @@ func paintDiff(to io.Writer, diff *bufio.Reader, stat bool) error {
 	out := bufio.NewWriter(to)
 	for inHunk := false; ; {
 		raw, err := diff.ReadString('\n')
-		line := strings.Join(views(strings.Split(strings.TrimSuffix(raw, "\n"), "\t"), app.Clean), "\t")
+		line := cleanLines(strings.TrimSuffix(raw, "\n"))
 		inHunk = strings.HasPrefix(line, "@@") || inHunk && !strings.HasPrefix(line, "diff ")
 		switch counts := strings.TrimRight(line, "+-"); {
 		case raw == "":

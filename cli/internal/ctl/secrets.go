@@ -9,8 +9,6 @@ import (
 
 	"github.com/urfave/cli/v2"
 	"golang.org/x/term"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 
 	"github.com/meshd-project/meshd/cli/internal/app"
 	"github.com/meshd-project/meshd/mesh/api"
@@ -24,6 +22,7 @@ func secretCommand() *command {
 		return flags{
 			text("env", "it is for the workspace `ENV` only, instead of all your personal ones", "e"), text("team", "it is for the workspaces of `TEAM`, and serves all its members"),
 			toggle("mine", "with --team, it serves only while you hold the lease"),
+			toggle("everywhere", "it is for your personal workspaces, and your teams' while you hold the lease"),
 		}
 	}
 	return &command{Name: "secret", Usage: "let workspaces use a token without seeing it", Sub: []*command{
@@ -44,22 +43,24 @@ func secretCommand() *command {
 }
 
 func (c *call) secret() *api.Secret {
-	return &api.Secret{Name: c.Arg(0), Env: c.String("env"), Team: c.String("team"), Shared: c.String("team") != "" && !c.Bool("mine"), Hosts: words(c.StringSlice("host"))}
+	return &api.Secret{Name: c.Arg(0), Env: c.String("env"), Team: c.String("team"), Shared: c.String("team") != "" && !c.Bool("mine"), Everywhere: c.Bool("everywhere"), Hosts: words(c.StringSlice("host"))}
 }
 
 type secretView struct {
 	Name, Member, Env, Team, Placeholder string
 	Hosts, Waiting                       []string
-	Shared                               bool
+	Shared, Everywhere                   bool
 }
 
 func viewSecret(status *api.SecretStatus) secretView {
 	s := status.GetSecret()
-	return secretView{s.GetName(), s.GetMember(), status.GetEnvName(), s.GetTeam(), s.Placeholder(), s.GetHosts(), append([]string{}, status.GetWaiting()...), s.GetShared()}
+	return secretView{s.GetName(), s.GetMember(), status.GetEnvName(), s.GetTeam(), s.Placeholder(), s.GetHosts(), append([]string{}, status.GetWaiting()...), s.GetShared(), s.GetEverywhere()}
 }
 
 func (v secretView) scope() string {
 	switch {
+	case v.Everywhere:
+		return "all the workspaces that " + v.Member + " uses"
 	case v.Env != "":
 		return "workspace " + v.Env
 	case v.Team != "":
@@ -71,11 +72,11 @@ func (v secretView) scope() string {
 // readSecret takes one line, without what editors and shells put around it.
 func (c *call) readSecret(name string) (value []byte, err error) {
 	if stdin := int(os.Stdin.Fd()); term.IsTerminal(stdin) {
-		fmt.Fprintf(c.Stderr, "Value of %s (not shown): ", app.Clean(name))
+		fmt.Fprintf(c.Stderr, "Enter %s (not shown): ", app.Clean(name))
 		defer fmt.Fprintln(c.Stderr)
 		value, err = term.ReadPassword(stdin)
 	} else {
-		value, err = io.ReadAll(io.LimitReader(transform.NewReader(os.Stdin, unicode.BOMOverride(transform.Nop)), 2*api.MaxSecret))
+		value, err = io.ReadAll(io.LimitReader(app.TextOf(os.Stdin), 2*api.MaxSecret))
 	}
 	return bytes.TrimSpace(value), err
 }
@@ -85,7 +86,7 @@ func setSecret(c *call) (result, error) {
 	if len(secret.GetHosts()) == 0 {
 		return result{}, fault.New(fault.Usage, "a secret needs the hosts that it may be sent to").Fix("add --host api.example.com")
 	}
-	value, err := c.readSecret(secret.GetName())
+	value, err := c.readSecret("the value of " + secret.GetName())
 	if err != nil {
 		return result{}, err
 	}

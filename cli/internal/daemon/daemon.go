@@ -38,6 +38,7 @@ func startFlags() []cli.Flag {
 		text("domain-listen", "MESHD_DOMAIN_LISTEN", "while a preview here has a domain, listen on `HOST:PORT` (default: :443)"),
 		text("acme-server", "MESHD_ACME_SERVER", "get those domains' certificates from the ACME directory at `URL` (default: Let's Encrypt)"),
 		&cli.DurationFlag{Name: "checkpoint-every", DefaultText: "10m", Usage: "checkpoint and replicate running workspaces each `DURATION`"},
+		&cli.IntFlag{Name: "max-runs", DefaultText: "8", Usage: "let `N` coding agents work on this host at once"},
 		&cli.DurationFlag{Name: "hold-ttl", DefaultText: "20s", Usage: "a lease that a client took outlasts this node by `DURATION`"},
 		&cli.DurationFlag{Name: "hold-idle", DefaultText: "5m", Usage: "a client gives a lease up after `DURATION` without a call"},
 		&cli.StringSliceFlag{Name: "peer", Usage: "look for a host at `HOST:PORT` too, after addresses have changed"},

@@ -23,7 +23,7 @@ func hostCommands() []*app.Command {
 			Name: "build-image", Args: "FILE", Usage: "build the base image as a tarball, for --base-image", Example: "sudo meshd build-image base.tar --with golang", Run: buildImage,
 			Flags: []cli.Flag{
 				&cli.StringSliceFlag{Name: "with", Usage: "add the Debian `PACKAGE`; may be repeated"},
-				toggle("bare", "leave out the base image's own packages"),
+				toggle("bare", "leave out the base image's own packages"), toggle("browser", "add the browser image's"),
 			},
 		},
 		{Name: containerd.Command, Args: "ROOT RUN-DIR", Hidden: true, Run: func(c *app.Call) (app.Result, error) {
@@ -45,6 +45,9 @@ func buildImage(c *app.Call) (app.Result, error) {
 	packages := c.StringSlice("with")
 	if !c.Bool("bare") {
 		packages = slices.Concat(debian.BasePackages, packages)
+	}
+	if c.Bool("browser") {
+		packages = append(packages, debian.BrowserPackages...)
 	}
 	file, err := renameio.NewPendingFile(c.Arg(0), renameio.WithPermissions(0o644), renameio.WithTempDir(filepath.Dir(c.Arg(0))))
 	if err != nil {

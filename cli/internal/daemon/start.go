@@ -12,9 +12,6 @@ import (
 	"strings"
 	"syscall"
 
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
-
 	"github.com/meshd-project/meshd/cli/internal/app"
 	"github.com/meshd-project/meshd/mesh/api"
 	"github.com/meshd-project/meshd/mesh/api/fault"
@@ -92,7 +89,7 @@ func inviteText(c *app.Call) (string, error) {
 	case c.Arg(0) != "-":
 		return c.Arg(0), nil
 	}
-	text, err := io.ReadAll(io.LimitReader(transform.NewReader(os.Stdin, unicode.BOMOverride(transform.Nop)), invite.MaxLength+1))
+	text, err := io.ReadAll(io.LimitReader(app.TextOf(os.Stdin), invite.MaxLength+1))
 	return string(text), err
 }
 
@@ -128,8 +125,10 @@ func applyFlags(c *app.Call, settings *config.Config) (err error) {
 	if c.IsSet("tailnet") || c.String("login-server") != "" {
 		settings.Tailnet = c.Bool("tailnet") || !c.IsSet("tailnet")
 	}
-	if c.IsSet("preview-port") {
-		settings.PreviewPort = c.Int("preview-port")
+	for name, field := range map[string]*int{"preview-port": &settings.PreviewPort, "max-runs": &settings.MaxRuns} {
+		if c.IsSet(name) {
+			*field = c.Int(name)
+		}
 	}
 	if c.IsSet("base-image") {
 		if settings.BaseImage, err = baseImage(c.String("base-image")); err != nil {

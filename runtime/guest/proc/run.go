@@ -10,6 +10,8 @@ import (
 	"os"
 	"strings"
 	"sync"
+	"syscall"
+	"time"
 
 	"github.com/meshd-project/meshd/mesh/api/fault"
 	"github.com/meshd-project/meshd/runtime/guest/output"
@@ -63,6 +65,19 @@ func (p *Piped) Stderr() string {
 func (p *Piped) Close() {
 	p.Kill(0)
 	_, _ = p.Stdin.Close(), p.Stdout.Close()
+	p.Release()
+}
+
+// Dismiss asks the process to end, and leaves what it has detached, such as a server.
+func (p *Piped) Dismiss() {
+	_ = p.Stdin.Close()
+	p.Signal(syscall.SIGTERM)
+	select {
+	case <-p.Done:
+	case <-time.After(5 * time.Second):
+		p.Signal(syscall.SIGKILL)
+	}
+	_ = p.Stdout.Close()
 	p.Release()
 }
 

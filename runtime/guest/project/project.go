@@ -44,14 +44,14 @@ type Service struct {
 
 	accounts   *proc.Accounts
 	ledger     *calls.Ledger
-	background func(shell string) error
+	background func(shell string, env ...string) error
 
 	mu     sync.Mutex
 	config *api.GuestConfig
 }
 
 // New reads the workspace's project, if it has one.
-func New(accounts *proc.Accounts, ledger *calls.Ledger, background func(shell string) error) *Service {
+func New(accounts *proc.Accounts, ledger *calls.Ledger, background func(shell string, env ...string) error) *Service {
 	stored := &api.Project{}
 	if data, err := os.ReadFile(settingsFile); err == nil {
 		_ = protojson.UnmarshalOptions{DiscardUnknown: true}.Unmarshal(data, stored)

@@ -239,7 +239,7 @@ func (s *Service) Command(member string, token uint64, user *proc.User, r *api.S
 }
 
 // StartBackground runs shell text as a task of the workspace's own.
-func (s *Service) StartBackground(text string) error {
-	_, err := s.start(context.Background(), &api.StartRequest{Shell: text, Background: true})
+func (s *Service) StartBackground(text string, env ...string) error {
+	_, err := s.start(context.Background(), &api.StartRequest{Shell: text, Env: env, Background: true})
 	return err
 }

@@ -27,6 +27,9 @@ var BasePackages = []string{
 	"vim", "less", "ripgrep", "procps", "sudo", "unzip", "xz-utils", "netbase",
 }
 
+// BrowserPackages are what the browser image has besides.
+var BrowserPackages = []string{"chromium", "tigervnc-standalone-server", "novnc", "openbox", "fonts-liberation", "fonts-noto-color-emoji"}
+
 //go:embed customize.sh
 var customize string
 

@@ -77,6 +77,16 @@ await call("shell_exec", { command: "ring/check", environment: "typescript-fork"
 await call("env_checkpoint", { action: "restore", name: "green" }, /^restored: green\nundo: restore before-restore-/);
 await call("env_checkpoint", { action: "list" }, /^before-restore-.* undo\ngreen .* named$/);
 await call("shell_exec", { command: "ring/check" }, /passed/);
+// An agent that asks once, and answers.
+await call("agent_providers", {}, /^claude {2}installed=false {2}logged_in=false {2}install="npm install -g /);
+await call("file_write", { path: "/tmp/acp.py", content: readFileSync(new URL("../acp.py", import.meta.url), "utf8") }, /^written /);
+const asks = { prompt: "ask", acp_command: "python3 /tmp/acp.py", cwd: "ring" };
+const run = field(await call("agent_run", asks, /^run_id: .*\nconversation_id: /), "run_id");
+await call("agent_output", { run_id: run, wait_ms: 40000 }, /^status: waiting\n.*\napproval: use the web/);
+await call("agent_list", { state: "waiting", environment: id }, /status=waiting {2}environment=typescript/);
+await call("agent_reply", { run_id: run, decision: "allow" }, /^status: /);
+await call("agent_output", { run_id: run, wait_ms: 40000, cursor: 0 }, /^status: succeeded\n[^]*\ntext: yes/);
+await call("agent_cancel", { run_id: field(await call("agent_run", asks, /^run_id/), "run_id") }, /^status: cancelled$/);
 await call("env_stats", {}, /^=== disk ===\n[^]*=== memory ===\n.* of 4.0 GiB[^]*=== cpu ===[^]*=== processes ===/);
 await call("env_cold_reset", { reason: "to see it work" }, /^env_id: .*\nstate: running\nendpoint: .*\nrecovery: /);
 await call("env_wake", {}, /state: running/);
