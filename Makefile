@@ -8,7 +8,7 @@ SUDO := scripts/as-root
 TOOLS := bin/tools
 IMAGE_SOURCES := $(wildcard runtime/images/debian/*)
 
-.PHONY: up build image install test soak bench lint generate demo clean bin/meshd-faulty bin/meshd-guest-cgo
+.PHONY: up build image install test test-inputs soak bench lint generate demo clean bin/meshd-faulty bin/meshd-guest-cgo
 
 ## up: install what is missing, build, start a node and run a command in a first workspace
 up: build
@@ -35,8 +35,10 @@ install: build
 	set -x; $$as install -D -m 755 -t '$(DESTDIR)$(PREFIX)/bin' $(addprefix bin/,$(PROGRAMS))
 
 ## test: run every test; TESTFLAGS goes to go test, and PACKAGES narrows it
-test: build bin/meshd-faulty bin/meshd-guest-cgo bin/slim.tar bin/full.tar bin/browser.tar
+test: test-inputs
 	@scripts/test $(or $(PACKAGES),./...) $(TESTFLAGS)
+
+test-inputs: build bin/meshd-faulty bin/meshd-guest-cgo bin/slim.tar bin/full.tar bin/browser.tar
 
 ## soak: run the fault test for 1,000 faults; SEED repeats a run
 soak: build bin/meshd-faulty bin/slim.tar
@@ -53,7 +55,7 @@ bin/meshd-guest-cgo:
 	@scripts/install-packages gcc libc6-dev
 	CGO_ENABLED=1 go build -o $@ ./cli/meshd-guest
 
-## lint: run the linters, and build for the other platforms
+## lint: run the linters, and build for the other platforms, unoptimized since that is quicker
 lint: $(TOOLS)/golangci-lint
 	@scripts/install-packages shellcheck
 	$(TOOLS)/golangci-lint run ./...
@@ -61,9 +63,9 @@ lint: $(TOOLS)/golangci-lint
 	shellcheck .ci/run $(shell grep -rlE '^\#!/.*sh$$' scripts runtime)
 	@for platform in darwin/arm64 windows/amd64; do \
 		echo "build for $$platform"; \
-		GOOS=$${platform%/*} GOARCH=$${platform#*/} go build ./cli/meshd ./cli/meshctl || exit; \
+		GOOS=$${platform%/*} GOARCH=$${platform#*/} go build -gcflags='all=-N -l' ./cli/meshd ./cli/meshctl || exit; \
 	done
-	GOARCH=arm64 go build -o /dev/null ./cli/meshd-guest
+	GOARCH=arm64 go build -gcflags='all=-N -l' -o /dev/null ./cli/meshd-guest
 
 ## generate: write the Go code of the protobuf API
 generate: $(TOOLS)/buf $(TOOLS)/protoc-gen-go $(TOOLS)/protoc-gen-go-grpc

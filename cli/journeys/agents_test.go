@@ -7,10 +7,12 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strings"
 	"testing"
 	"time"
 
+	"github.com/chromedp/cdproto/page"
 	"github.com/chromedp/chromedp"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -43,7 +45,7 @@ func (m *machine) awaitRun(run runRow, state string) (now runRow) {
 		if now = data[runRow](m, "agent", "output", run.Id); now.State == state {
 			return now
 		}
-		require.True(m.t, time.Now().Before(deadline) && strings.Contains("queued starting running waiting", now.State), "waiting for %s: %+v", state, now)
+		require.True(m.t, time.Now().Before(deadline) && slices.Contains([]string{"queued", "starting", "running", "waiting"}, now.State), "waiting for %s: %+v", state, now)
 	}
 }
 
@@ -61,7 +63,7 @@ func TestTheRealAgents(t *testing.T) {
 	t.Parallel()
 	n := newInternet(t)
 	n.web(publicIP, &scriptedModel{}, "api.anthropic.com", "api.openai.com")
-	rack := n.host("rack").start("up", "--name=rack", "--member=alice", full(), "--storage=btrfs")
+	rack := n.rack().start("up", "--name=rack", "--member=alice", full(), "--storage=btrfs")
 	laptop := rack.admit(n.add("laptop"), "")
 	for _, provider := range []string{"claude", "codex"} {
 		require.Zero(t, laptop.pipe(strings.NewReader(dummyKey), "agent", "login", provider).code)
@@ -232,7 +234,7 @@ func TestChat(t *testing.T) {
 	s.await("cancelled: alice has cancelled it")
 	say("/usage", "0 tokens in")
 	say("/exit", "comes back to this.\nEnter sends")
-	s.await("> touch begun; sleep 600\ncancelled")
+	s.await("its turn.\n> touch begun; sleep 600\n begun | 0\n")
 }
 
 func TestTheBrowser(t *testing.T) {
@@ -240,16 +242,16 @@ func TestTheBrowser(t *testing.T) {
 	m := found(t, "rack", "--storage=dir")
 	m.ctl("image", "import", filepath.Join(bin, "browser.tar"), "--name=browser")
 	m.ctl("env", "create", "web", "--image=browser")
-	type urls struct{ Url, DevTools string }
+	type urls struct{ URL, DevTools string }
 	got := data[urls](m, "browser")
 	assert.Equal(t, got, data[urls](m, "browser"))
 	remote, cancel := chromedp.NewRemoteAllocator(t.Context(), got.DevTools, chromedp.NoModifyURL)
 	defer cancel()
 	tab, closeTab := chromedp.NewContext(remote, chromedp.WithErrorf(func(string, ...any) {}))
 	defer closeTab()
-	require.NoError(t, chromedp.Run(tab, chromedp.Navigate("data:text/html,<body bgcolor=ff00ff>")))
+	require.NoError(t, chromedp.Run(tab, chromedp.Navigate("data:text/html,<body bgcolor=ff00ff>"), page.BringToFront()))
 	watcher := newBrowser(t, nil)
-	watcher.open(got.Url)
+	watcher.open(got.URL)
 	eventually(t, 40*time.Second, "the page to show over VNC", func() bool {
 		pixel, _ := watcher.tryEval(`[...document.querySelectorAll("canvas")].map(c => c.getContext("2d").getImageData(300, 300, 1, 1).data.map(n => n > 127).join(""))`)
 		return strings.Contains(pixel, "1011")

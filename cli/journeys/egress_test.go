@@ -3,6 +3,7 @@
 package journeys
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"net"
@@ -47,14 +48,14 @@ func installs(m *machine, env string) {
 		git clone -q https://files.example.com/app; cat app/README`))
 }
 
-func (m *machine) reaches(env, curl string) bool {
-	return m.try("exec", "-e", env, "curl -sSf -m 10 "+curl).stdout == "hello\n"
+func (m *machine) reaches(curl string) bool {
+	return m.try("exec", "-e", "api", "curl -sSf -m 10 "+curl).stdout == "hello\n"
 }
 
 func TestTheWayOut(t *testing.T) {
 	t.Parallel()
 	n := newInternet(t)
-	rack := n.host("rack").start("up", "--name=rack", "--member=alice", full(), "--storage=dir")
+	rack := n.rack().start("up", "--name=rack", "--member=alice", full(), "--storage=dir")
 	files := packages(rack)
 	n.web(publicIP, files, "files.example.com", "shared.example.org")
 	n.web(n.addr(0), files, "registry.corp.example", "rebound.example.com")
@@ -83,7 +84,7 @@ func TestTheWayOut(t *testing.T) {
 	t.Log("the LAN and the host are not, whatever DNS says")
 	n.run("nsenter --net=%s ip addr add 198.51.100.7/32 dev lo", rack.netns)
 	for _, url := range []string{"rebound.example.com/hello", n.addr(0) + "/hello", n.addr(1) + ":8000/hello", "198.51.100.7:8000/hello", "192.0.0.1:8000/hello", "https://registry.corp.example/hello"} {
-		assert.False(t, rack.reaches("api", url), url)
+		assert.False(t, rack.reaches(url), url)
 	}
 	assert.Regexp(t, `rebound.example.com:80 +it is a private address\n(?s:.*)198.51.100.7:8000 +it is the host or its local network`, rack.ctl("egress", "log"))
 
@@ -91,21 +92,21 @@ func TestTheWayOut(t *testing.T) {
 	bob := rack.admit(n.add("bobs"), "--member bob --admin")
 	bob.refused("NOT_ALLOWED", "egress", "allow", "--node=rack", "198.18.0.0/24")
 	rack.ctl("egress", "allow", "https://Registry.corp.example:443/")
-	assert.True(t, rack.reaches("api", "https://registry.corp.example/hello"))
-	assert.False(t, rack.reaches("api", "http://registry.corp.example/hello"))
+	assert.True(t, rack.reaches("https://registry.corp.example/hello"))
+	assert.False(t, rack.reaches("http://registry.corp.example/hello"))
 	rack.ctl("egress", "allow", "--remove", "registry.corp.example:443")
-	assert.False(t, rack.reaches("api", "https://registry.corp.example/hello"))
+	assert.False(t, rack.reaches("https://registry.corp.example/hello"))
 
 	t.Log("a list lets its domains through, and no other site at the same address")
 	rack.ctl("egress", "set", "*.example.com")
 	for _, url := range []string{"https://files.example.com/hello", "files.example.com/hello", "files.example.com:8000/hello"} {
-		assert.True(t, rack.reaches("api", url), url)
+		assert.True(t, rack.reaches(url), url)
 	}
 	for _, url := range []string{
 		"https://shared.example.org/hello", "--resolve shared.example.org:443:" + publicIP + " https://shared.example.org/hello",
 		"-H Host:shared.example.org files.example.com/hello", "-k https://" + publicIP + "/hello", "rebound.example.com/hello",
 	} {
-		assert.False(t, rack.reaches("api", url), url)
+		assert.False(t, rack.reaches(url), url)
 	}
 	assert.Regexp(t, `shared.example.org +it is not among`, rack.ctl("egress", "log"), "not even its name gets out")
 
@@ -117,10 +118,10 @@ func TestTheWayOut(t *testing.T) {
 	assert.NotZero(t, download().code)
 	rack.kill()
 	rack.start("up")
-	assert.False(t, rack.reaches("api", publicIP+":8000/hello"))
+	assert.False(t, rack.reaches(publicIP+":8000/hello"))
 	assert.NotZero(t, rack.try("exec", strings.Replace(udp, "files.example.com", publicIP, 1)).code)
 	rack.ctl("egress", "set", "open")
-	assert.True(t, rack.reaches("api", "https://shared.example.org/hello"))
+	assert.True(t, rack.reaches("https://shared.example.org/hello"))
 	assert.Equal(t, `did you mean "none"?`, rack.refused("USAGE", "egress", "set", "non").Hint)
 	rack.refused("INVALID_ARGUMENT", "egress", "set", "example.com/path")
 }
@@ -144,7 +145,7 @@ func TestTheWayOutBehindAProxy(t *testing.T) {
 			unexpected.Store(r.URL.Host)
 			w.WriteHeader(http.StatusForbidden)
 		case r.Method != http.MethodConnect:
-			transport := &http.Transport{DisableKeepAlives: true, Dial: func(_, address string) (net.Conn, error) { return dial(address) }}
+			transport := &http.Transport{DisableKeepAlives: true, DialContext: func(_ context.Context, _, address string) (net.Conn, error) { return dial(address) }}
 			(&httputil.ReverseProxy{Rewrite: func(*httputil.ProxyRequest) {}, Transport: transport}).ServeHTTP(w, r)
 		default:
 			if server, err := dial(r.Host); err == nil {
@@ -160,7 +161,7 @@ func TestTheWayOutBehindAProxy(t *testing.T) {
 	for _, url := range []string{
 		n.addr(0) + ":3128/hello", "wiki.internal/hello", fmt.Sprint("-H Host:", n.addr(0), " files.example.com/hello"), "-H Host:0x7f.1 files.example.com/hello",
 	} {
-		assert.False(t, rack.reaches("api", url), url)
+		assert.False(t, rack.reaches(url), url)
 	}
 	assert.Nil(t, unexpected.Load(), "the proxy is not a way into the LAN")
 }

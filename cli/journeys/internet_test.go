@@ -118,9 +118,9 @@ func newInternet(t *testing.T) *internet {
 	return n
 }
 
-// host adds a machine that has a route there, a resolver on its loopback, and trust in the private CA.
-func (n *internet) host(name string) *machine {
-	m := n.add(name)
+// rack adds a machine that has a route there, a resolver on its loopback, and trust in the private CA.
+func (n *internet) rack() *machine {
+	m := n.add("rack")
 	m.env = append(m.env, "SSL_CERT_FILE="+n.ca.file)
 	n.run("nsenter --net=%s ip route add 203.0.113.0/24 via %s", m.netns, n.addr(0))
 	conn, err := inNamespace(m.netns, func() (net.PacketConn, error) { return net.ListenPacket("udp", "127.0.0.53:53") })

@@ -121,10 +121,10 @@ func TestAMoveTakesEverythingAlongAndFailsNoCall(t *testing.T) {
 	assert.Empty(t, items[struct{ Waiting []string }](m, "secret", "list")[0].Waiting)
 
 	moved, _ := m.runServer("api", "127.0.0.1", 8000)
-	assert.Equal(t, []string{preview.LocalUrl, strings.Replace(preview.Url, "rack1", "rack2", 1)}, []string{moved.LocalUrl, moved.Url})
+	assert.Equal(t, []string{preview.LocalURL, strings.Replace(preview.URL, "rack1", "rack2", 1)}, []string{moved.LocalURL, moved.URL})
 	phone := newVisitor(t, joinTailnet(t, control, "phone", "bobs").Dial, ca.trusting())
-	phone.await(http.StatusOK, moved.Url)
-	phone.await(http.StatusOK, preview.Url)
+	phone.await(http.StatusOK, moved.URL)
+	phone.await(http.StatusOK, preview.URL)
 
 	t.Log("a drain moves everyone's, and is for the host's owner")
 	m.refused("NOT_ALLOWED", "node", "drain", "rack1")

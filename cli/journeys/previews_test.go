@@ -24,7 +24,7 @@ import (
 
 type previewRow struct {
 	Port          int
-	Url, LocalUrl string
+	URL, LocalURL string
 }
 
 func testdata(t testing.TB, name string) string {
@@ -34,21 +34,21 @@ func testdata(t testing.TB, name string) string {
 }
 
 // runServer starts testdata/server.py, and gives it a preview. It returns the task too, whose output says what was served.
-func (m *machine) runServer(env, address string, port int, flags ...string) (previewRow, string) {
+func (m *machine) runServer(env, address string, port int) (previewRow, string) {
 	m.t.Helper()
 	m.ctl("cp", testdata(m.t, "server.py"), env+":")
 	task := m.ctl("exec", "-e", env, "--background", fmt.Sprint("python3 server.py ", address, " ", port))
-	p := data[previewRow](m, append([]string{"preview", "add", "-e", env, fmt.Sprint(port)}, flags...)...)
-	newVisitor(m.t, dialLocalhost, nil).await(http.StatusOK, p.LocalUrl+"page")
+	p := data[previewRow](m, "preview", "add", "-e", env, fmt.Sprint(port))
+	newVisitor(m.t, dialLocalhost, nil).await(http.StatusOK, p.LocalURL+"page")
 	return p, task
 }
 
 // request is what server.py has seen.
 type request struct{ Host, Origin, Referer, XForwardedHost, Cookie, Path, Sha256 string }
 
-func (v *visitor) seen(method, url string, body io.Reader, headers ...string) (r request) {
+func (v *visitor) seen(method, url string, headers ...string) (r request) {
 	v.t.Helper()
-	status, text := v.do(method, url, body, headers...)
+	status, text := v.do(method, url, nil, headers...)
 	require.Equal(v.t, http.StatusOK, status, text)
 	require.NoError(v.t, json.Unmarshal([]byte(text), &r))
 	return r
@@ -81,11 +81,11 @@ func crossSite(m *machine, b *browser) {
 	evil, _ := m.runServer("evil", "127.0.0.1", 8000)
 	victim, log := m.runServer("web", "127.0.0.1", 8000)
 	sibling, _ := m.runServer("web", "127.0.0.1", 8001)
-	b.open(victim.Url + "login")
+	b.open(victim.URL + "login")
 	b.awaitText("session=of-web")
-	b.open(evil.Url + "home")
+	b.open(evil.URL + "home")
 	assert.NotContains(t, b.eval("document.body.innerText"), "of-web")
-	b.open(evil.Url + "page")
+	b.open(evil.URL + "page")
 	assert.Empty(t, b.eval("document.cookie"))
 	b.eval(strings.ReplaceAll(`Promise.allSettled([
 		fetch("URLstolen", {credentials: "include"}), fetch("URLstolen", {method: "POST", mode: "no-cors", referrerPolicy: "no-referrer"}),
@@ -93,15 +93,15 @@ func crossSite(m *machine, b *browser) {
 		new Promise(done => new WebSocket("URLstolen".replace("http", "ws")).onclose = done),
 		...["img", "script"].map(tag => new Promise(done => document.body.append(
 			Object.assign(document.createElement(tag), {referrerPolicy: "no-referrer", src: "URLstolen", onload: done, onerror: done})))),
-	])`, "URL", victim.Url))
-	if !strings.HasPrefix(victim.Url, "http://rack") {
-		b.eval(`location = "` + victim.Url + `stolen"`)
+	])`, "URL", victim.URL))
+	if !strings.HasPrefix(victim.URL, "http://rack") {
+		b.eval(`location = "` + victim.URL + `stolen"`)
 		b.awaitText("Another site has sent you to this preview")
 	}
 	assert.NotContains(t, m.ctl("task", "output", "-e", "web", log), "stolen")
 
-	b.open(sibling.Url + "page")
-	assert.Equal(t, "http://localhost:8001", b.eval(`fetch("`+victim.Url+`", {method: "POST"}).then(r => r.json()).then(seen => seen.Origin)`), "one workspace's previews may call each other")
+	b.open(sibling.URL + "page")
+	assert.Equal(t, "http://localhost:8001", b.eval(`fetch("`+victim.URL+`", {method: "POST"}).then(r => r.json()).then(seen => seen.Origin)`), "one workspace's previews may call each other")
 }
 
 func TestPreviewsOnTCP(t *testing.T) {
@@ -119,7 +119,7 @@ func TestPreviewsOnTCP(t *testing.T) {
 	b.open(regexp.MustCompile(`:\d+/$`).ReplaceAllString(url, ":"+carol.local("cat carols/preview-port")))
 	b.awaitText("There is no preview at this address")
 	assert.Equal(t, http.StatusNotFound, v.status(regexp.MustCompile(`\w{4}\.localhost`).ReplaceAllString(url, "0000.localhost")))
-	assert.NotEqual(t, url, items[previewRow](rack, "preview", "list", "-e", "web")[0].Url, "each node has its own name")
+	assert.NotEqual(t, url, items[previewRow](rack, "preview", "list", "-e", "web")[0].URL, "each node has its own name")
 	bob.refused("INVALID_ARGUMENT", "preview", "add", "-e", "web", "5173", "--to=tailnet")
 
 	t.Log("the URL outlasts restarts, and what is open ends with the right to it")
@@ -156,9 +156,9 @@ func TestPreviewsOnATailnet(t *testing.T) {
 			bob.ctl("env", "create", "web", "--team=core")
 			phone, carols := joinTailnet(t, control, "phone", "bobs"), joinTailnet(t, control, "tablet", "carols")
 			eventually(t, 30*time.Second, "the host to have its name", func() bool {
-				return strings.HasPrefix(data[previewRow](bob, "preview", "add", "5173").Url, scheme+"://rack.test.ts.net:")
+				return strings.HasPrefix(data[previewRow](bob, "preview", "add", "5173").URL, scheme+"://rack.test.ts.net:")
 			})
-			newVisitor(t, phone.Dial, ca.trusting()).await(http.StatusBadGateway, items[previewRow](bob, "preview", "list")[0].Url)
+			newVisitor(t, phone.Dial, ca.trusting()).await(http.StatusBadGateway, items[previewRow](bob, "preview", "list")[0].URL)
 			b := newBrowser(t, phone.Dial)
 			url := hotReload(bob, b)
 			crossSite(bob, b)
@@ -166,7 +166,7 @@ func TestPreviewsOnATailnet(t *testing.T) {
 			t.Log("a member outside the team is refused, until the preview is opened to the tailnet")
 			carol := newVisitor(t, carols.Dial, ca.trusting())
 			carol.await(http.StatusForbidden, url)
-			assert.Equal(t, url, data[previewRow](bob, "preview", "add", "-e", "web", "5173", "--to=tailnet").Url)
+			assert.Equal(t, url, data[previewRow](bob, "preview", "add", "-e", "web", "5173", "--to=tailnet").URL)
 			assert.Equal(t, http.StatusOK, carol.status(url))
 			rack.kill()
 			rack.start("up")
@@ -187,22 +187,22 @@ func TestPreviewsCarryWhatServersSend(t *testing.T) {
 	m, env := workspace(t)
 	v := newVisitor(t, dialLocalhost, nil)
 	p, _ := m.runServer(env, "::1", 3000)
-	origin := strings.TrimSuffix(p.Url, "/")
+	origin := strings.TrimSuffix(p.URL, "/")
 
-	got := v.seen(http.MethodPost, p.Url+"a%2Fb?x=1;y", nil, "Origin: "+origin, "Referer: "+p.Url+"form", "X-Forwarded-Host: forged")
+	got := v.seen(http.MethodPost, p.URL+"a%2Fb?x=1;y", "Origin: "+origin, "Referer: "+p.URL+"form", "X-Forwarded-Host: forged")
 	got.Sha256 = ""
 	assert.Equal(t, request{Host: "localhost:3000", XForwardedHost: "localhost:3000", Origin: "http://localhost:3000", Referer: "http://localhost:3000/form", Path: "/a%2Fb?x=1;y"}, got)
-	assert.Equal(t, http.StatusForbidden, v.status(p.Url, "Origin: http://localhost:3000"), "a foreign page cannot pass for the rewritten one")
-	assert.Equal(t, http.StatusOK, v.status(p.Url, "Sec-Fetch-Site: cross-site", "Sec-Fetch-Dest: document", "Sec-Fetch-User: ?1"), "a link that the viewer has clicked")
-	assert.Equal(t, http.StatusForbidden, v.status(p.Url, "Sec-Fetch-Site: cross-site", "Sec-Fetch-Dest: iframe", "Sec-Fetch-User: ?1"))
+	assert.Equal(t, http.StatusForbidden, v.status(p.URL, "Origin: http://localhost:3000"), "a foreign page cannot pass for the rewritten one")
+	assert.Equal(t, http.StatusOK, v.status(p.URL, "Sec-Fetch-Site: cross-site", "Sec-Fetch-Dest: document", "Sec-Fetch-User: ?1"), "a link that the viewer has clicked")
+	assert.Equal(t, http.StatusForbidden, v.status(p.URL, "Sec-Fetch-Site: cross-site", "Sec-Fetch-Dest: iframe", "Sec-Fetch-User: ?1"))
 
 	v.Jar, _ = cookiejar.New(nil)
-	home := v.seen(http.MethodGet, p.Url+"login", nil)
+	home := v.seen(http.MethodGet, p.URL+"login")
 	assert.Equal(t, []string{"/home?a=1;b", "session=of-" + env}, []string{home.Path, home.Cookie})
 
 	const size = 300 << 20
 	hash := sha256.New()
-	upload, err := http.NewRequest(http.MethodPost, p.Url, io.TeeReader(randomBytes(size), hash))
+	upload, err := http.NewRequest(http.MethodPost, p.URL, io.TeeReader(randomBytes(size), hash))
 	require.NoError(t, err)
 	upload.ContentLength = size
 	response, err := v.Do(upload)
@@ -211,7 +211,7 @@ func TestPreviewsCarryWhatServersSend(t *testing.T) {
 	require.NoError(t, response.Body.Close())
 	assert.Equal(t, fmt.Sprintf("%x", hash.Sum(nil)), got.Sha256)
 
-	events, err := v.Get(p.Url + "events")
+	events, err := v.Get(p.URL + "events")
 	require.NoError(t, err)
 	line, err := bufio.NewReader(events.Body).ReadString('\n')
 	require.NoError(t, errors.Join(err, events.Body.Close()))
@@ -220,12 +220,12 @@ func TestPreviewsCarryWhatServersSend(t *testing.T) {
 	t.Log("a request wakes the workspace, on a new connection or an old one")
 	for range 2 {
 		m.ctl("env", "sleep")
-		assert.Equal(t, http.StatusOK, v.status(p.Url))
+		assert.Equal(t, http.StatusOK, v.status(p.URL))
 	}
 	m.ctl("preview", "add", "3000", "--preserve-host")
-	assert.Equal(t, origin, "http://"+v.seen(http.MethodGet, p.Url, nil).Host)
+	assert.Equal(t, origin, "http://"+v.seen(http.MethodGet, p.URL).Host)
 
-	status, text := v.do(http.MethodGet, data[previewRow](m, "preview", "add", "3001").Url, nil)
+	status, text := v.do(http.MethodGet, data[previewRow](m, "preview", "add", "3001").URL, nil)
 	assert.Equal(t, http.StatusBadGateway, status)
 	assert.Regexp(t, `(?s)Nothing listens on port 3001.*does on 3000\.`, text)
 	a := m.agent()

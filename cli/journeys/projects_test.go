@@ -36,7 +36,7 @@ func TestAProjectGoesInAndItsChangesComeOut(t *testing.T) {
 	t.Parallel()
 	const alices, bobs = "alice-git-token-31337", "bob-git-token-42424"
 	n := newInternet(t)
-	rack := n.host("rack").as("Origin").start("up", "--name=rack", "--member=root", full(), "--storage=btrfs")
+	rack := n.rack().as("Origin").start("up", "--name=rack", "--member=root", full(), "--storage=btrfs")
 	rack.ctl("team", "create", "core")
 	alice, bob := rack.admit(n.add("alices").as("Alice"), "--member alice --team core"), rack.admit(n.add("bobs").as("Bob"), "--member bob --team core")
 	repos := filepath.Join(rack.home(), "repos")

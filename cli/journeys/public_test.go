@@ -58,7 +58,7 @@ func funnel(admin, member *machine, outsider *visitor) {
 	admin.ctl("preview", "agents", "allow")
 	assert.Contains(t, a.call("port_expose", args{"port": 8000, "to": "public"}), "port 8000 exposed: "+url+"\nopens for: anyone on the internet")
 	outsider.await(http.StatusOK, url)
-	assert.Equal(t, "https://hooks.example.com", outsider.seen(http.MethodPost, url, nil, "Origin: https://hooks.example.com").Origin, "a foreign origin is not vouched for")
+	assert.Equal(t, "https://hooks.example.com", outsider.seen(http.MethodPost, url, "Origin: https://hooks.example.com").Origin, "a foreign origin is not vouched for")
 
 	// This tailnet allows Funnel on one port only.
 	assert.Contains(t, a.refused("NOT_ALLOWED", "port_expose", args{"port": 8001, "to": "public"}), "does not let rack use Funnel on port 8443")
@@ -70,7 +70,7 @@ func funnel(admin, member *machine, outsider *visitor) {
 func TestAPreviewUnderADomain(t *testing.T) {
 	t.Parallel()
 	n := newInternet(t)
-	rack := n.host("rack")
+	rack := n.rack()
 	n.records.Store("app.example.com", n.addr(1))
 	n.records.Store("acme.example.com", "127.0.0.1")
 	certificate, key := n.ca.issuePEM("acme.example.com")
@@ -97,8 +97,8 @@ func TestAPreviewUnderADomain(t *testing.T) {
 	const url = "https://app.example.com/"
 	assert.Contains(t, rack.refused("SETUP", "preview", "add", "8000", "--domain=elsewhere.example.com").Hint, "point the domain at rack")
 	assert.Empty(t, items[previewRow](rack, "preview", "list"))
-	assert.Equal(t, url, data[previewRow](rack, "preview", "add", "8000", "--domain=https://App.Example.com/").Url)
-	assert.Equal(t, "localhost:8000", v.seen(http.MethodGet, url, nil).Host)
+	assert.Equal(t, url, data[previewRow](rack, "preview", "add", "8000", "--domain=https://App.Example.com/").URL)
+	assert.Equal(t, "localhost:8000", v.seen(http.MethodGet, url).Host)
 	rack.refused("NAME_TAKEN", "preview", "add", "8001", "--domain=app.example.com")
 
 	t.Log("the certificate is kept, and the port is open only while it is needed")

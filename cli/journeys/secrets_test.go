@@ -37,7 +37,7 @@ func TestSecretsReachTheirHostsAndNothingElse(t *testing.T) {
 	t.Parallel()
 	const alices, bobs, teams = "alice-token-8c1f0b", "bob-token-77aa01", "team-token-5d5d5d"
 	n := newInternet(t)
-	rack := n.host("rack").start("up", "--name=rack", "--member=root", full(), "--storage=dir")
+	rack := n.rack().start("up", "--name=rack", "--member=root", full(), "--storage=dir")
 	rack.ctl("team", "create", "core")
 	alice, bob := rack.admit(n.add("alices"), "--member alice --team core"), rack.admit(n.add("bobs"), "--member bob --team core")
 

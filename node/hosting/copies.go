@@ -87,7 +87,7 @@ type copies struct {
 }
 
 // mayFetch says whether the directory has this host keep what the caller offers.
-func (h *Host) mayFetch(from string, r *api.FetchRequest) (*api.Env, error) {
+func (h *Host) mayFetch(from string, r *api.FetchRequest) error {
 	env, self, allowed := h.dir.Env(r.GetEnv()), h.dir.Links.Self, false
 	switch r.GetPurpose() {
 	case api.FetchRequest_PURPOSE_REPLICA:
@@ -98,23 +98,20 @@ func (h *Host) mayFetch(from string, r *api.FetchRequest) (*api.Env, error) {
 		allowed = env.GetNode() == self && env.Left(from) != nil && env.Left(from).GetId() == ""
 	}
 	if !allowed || env.GetPurge() {
-		return nil, fault.New(fault.NotAllowed, "%s is not to keep that for the calling host", h.dir.Self().GetName())
+		return fault.New(fault.NotAllowed, "%s is not to keep that for the calling host", h.dir.Self().GetName())
 	}
-	return env, nil
+	return nil
 }
 
 func (s copies) Fetch(r *api.FetchRequest, stream grpc.ServerStreamingServer[api.Progress]) error {
 	h, from := s.h, caller.From(stream.Context()).ID
-	if _, err := h.mayFetch(from, r); err != nil {
+	if err := h.mayFetch(from, r); err != nil {
 		return err
 	}
 	t := h.tending(r.GetEnv())
 	t.fetching.Lock()
 	defer t.fetching.Unlock()
-	ctx, leave := h.dir.While(stream.Context(), func() error {
-		_, err := h.mayFetch(from, r)
-		return err
-	})
+	ctx, leave := h.dir.While(stream.Context(), func() error { return h.mayFetch(from, r) })
 	defer leave()
 	if ctx.Err() != nil {
 		return context.Cause(ctx)

@@ -62,7 +62,7 @@ func (g *Gateway) serve() {
 			if n, failure = unix.Read(int(fd), data[:]); carried(data[:max(n, 0)]) {
 				packet = stack.NewPacketBuffer(stack.PacketBufferOptions{Payload: buffer.MakeWithData(data[:n])})
 			}
-			return failure != unix.EAGAIN //nolint:errorlint // It is a bare errno.
+			return failure != unix.EAGAIN
 		})
 		if err != nil || failure != nil {
 			return

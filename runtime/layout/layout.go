@@ -13,9 +13,10 @@ const (
 	Dir = "/.meshd"
 	// Guest is the guest's own program.
 	Guest = api.GuestProgram
-	// Gateway is the workspace's router and name server, and Address its own address. The
-	// range is set aside for translators like this one, so it hides no real destination.
+	// Gateway is the workspace's router and name server. The range is set
+	// aside for translators like this one, so it hides no real destination.
 	Gateway = "192.0.0.1"
+	// Address is the workspace's own.
 	Address = "192.0.0.2/29"
 	// Cgroup is the cgroup v2 directory in which the guest may make children.
 	Cgroup = Dir + "/cgroup"

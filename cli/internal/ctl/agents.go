@@ -246,7 +246,7 @@ func browserCommand() *command {
 		Name: "browser", Usage: "start Chromium in a workspace, and print where to watch and drive it", Example: "meshctl env create web --image browser && meshctl browser", Flags: flags{envFlag()},
 		Run: online(func(c *call) (result, error) {
 			b, err := c.inside().Browser(c.Ctx())
-			return result{Data: b, Text: app.Columns([]string{"watch and drive", b.Url}, []string{"DevTools", b.DevTools})}, err
+			return result{Data: b, Text: app.Columns([]string{"watch and drive", b.URL}, []string{"DevTools", b.DevTools})}, err
 		}),
 	}
 }

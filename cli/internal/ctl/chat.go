@@ -113,7 +113,8 @@ func chat(c *call) (result, error) {
 	}
 	defer func() { _ = term.Restore(int(os.Stdin.Fd()), cooked) }()
 	interrupts, messages := make(chan struct{}, 16), make(chan string)
-	screen := &console{Terminal: term.NewTerminal(struct {
+	// The editor redraws a prompt only if one is showing, so it is never empty.
+	screen := &console{prompt: "> ", Terminal: term.NewTerminal(struct {
 		io.Reader
 		io.Writer
 	}{keys{interrupts}, c.Stdout}, "")}

@@ -49,7 +49,7 @@ func parsePort(text string) (uint32, error) {
 
 type previewView struct {
 	Port                                uint32
-	Url, LocalUrl, To, Domain, Audience string
+	URL, LocalURL, To, Domain, Audience string
 }
 
 func viewPreview(s *api.PreviewStatus) previewView {
@@ -69,14 +69,14 @@ func addPreview(c *call) (result, error) {
 	request.Preview.PreserveHost = c.Bool("preserve-host")
 	s, err := c.inside().Previews.Add(c.Ctx(), request)
 	v := viewPreview(s)
-	return result{Data: v, Text: app.Say(v, "%s", v.Url).Text + app.Say(v, "opens for %s", v.Audience).Text +
-		when(v.LocalUrl != v.Url, app.Say(v, "on this machine: %s", v.LocalUrl).Text)}, err
+	return result{Data: v, Text: app.Say(v, "%s", v.URL).Text + app.Say(v, "opens for %s", v.Audience).Text +
+		when(v.LocalURL != v.URL, app.Say(v, "on this machine: %s", v.LocalURL).Text)}, err
 }
 
 func listPreviews(c *call) (result, error) {
 	list, err := c.inside().Previews.List(c.Ctx(), client.Empty)
 	return app.Table(views(list.GetItems(), viewPreview), "no previews; `meshctl preview add PORT` makes one", "PORT TO URL LOCAL", func(v previewView) []string {
-		return []string{fmt.Sprint(v.Port), v.To, v.Url, when(v.LocalUrl != v.Url, v.LocalUrl)}
+		return []string{fmt.Sprint(v.Port), v.To, v.URL, when(v.LocalURL != v.URL, v.LocalURL)}
 	}), err
 }
 

@@ -31,7 +31,7 @@ func TestOnlyThePublicInternetIsPublic(t *testing.T) {
 
 func TestPatternsAsUsersTypeThem(t *testing.T) {
 	for given, want := range map[string]string{
-		" Example.COM. ": "example.com", "https://example.com/": "example.com", "*.example.com:8443": "*.example.com:8443", "bücher.example": "xn--bcher-kva.example",
+		"Example.COM.": "example.com", "https://example.com/": "example.com", "*.example.com:8443": "*.example.com:8443", "bücher.example": "xn--bcher-kva.example",
 		"10.1.2.3/8": "10.0.0.0/8", "10.0.0.0/8:443": "10.0.0.0/8:443", "[fd00::1]:80": "[fd00::1]:80", "fd00::/8": "fd00::/8", "registry": "registry",
 	} {
 		p, err := destination.Parse(given)

@@ -177,9 +177,10 @@ func (c *claude) take(m claudeMessage, trimmed bool) {
 			cancel.(context.CancelFunc)()
 		}
 	case "system":
-		if m.Subtype == "init" {
+		switch m.Subtype {
+		case "init":
 			c.l.Session(m.SessionID)
-		} else if m.Subtype == "api_retry" {
+		case "api_retry":
 			c.l.Event(api.RunEvent_KIND_WARNING, "a request to the model has failed, and is tried again: "+strings.Trim(string(m.Error), `"`))
 		}
 	case "stream_event":
