@@ -1,4 +1,6 @@
 PREFIX ?= /usr/local
+VERSION ?= $(shell bin/meshctl version --jq .Data.Version)
+SIGNING_KEY ?= bin/signing-key
 PROGRAMS := meshd meshctl meshd-guest meshd-shim
 
 export CGO_ENABLED := 0
@@ -8,7 +10,7 @@ SUDO := scripts/as-root
 TOOLS := bin/tools
 IMAGE_SOURCES := $(wildcard runtime/images/debian/*)
 
-.PHONY: up build image install test test-inputs soak bench lint generate demo clean bin/meshd-faulty bin/meshd-guest-cgo
+.PHONY: up build image install dist bin/release test test-inputs soak bench lint generate demo clean bin/meshd-faulty bin/meshd-guest-cgo
 
 ## up: install what is missing, build, start a node and run a command in a first workspace
 up: build
@@ -34,11 +36,24 @@ install: build
 	@as=; mkdir -p '$(DESTDIR)$(PREFIX)/bin' 2>/dev/null && test -w '$(DESTDIR)$(PREFIX)/bin' || as=$(SUDO); \
 	set -x; $$as install -D -m 755 -t '$(DESTDIR)$(PREFIX)/bin' $(addprefix bin/,$(PROGRAMS))
 
+## dist: write a release to dist/, signed with the SSH key in SIGNING_KEY; PLATFORMS narrows it
+dist: build $(SIGNING_KEY)
+	@scripts/install-packages openssh-client zip
+	VERSION='$(VERSION)' SIGNING_KEY='$(SIGNING_KEY)' scripts/dist dist
+
+bin/release: build bin/signing-key
+	@VERSION=0.0.0-test SIGNING_KEY=bin/signing-key PLATFORMS=linux/$$(go env GOARCH) scripts/dist $@
+
+bin/signing-key:
+	@scripts/install-packages openssh-client
+	@mkdir -p bin
+	ssh-keygen -q -t ed25519 -N '' -C '' -f $@
+
 ## test: run every test; TESTFLAGS goes to go test, and PACKAGES narrows it
 test: test-inputs
 	@scripts/test $(or $(PACKAGES),./...) $(TESTFLAGS)
 
-test-inputs: build bin/meshd-faulty bin/meshd-guest-cgo bin/slim.tar bin/full.tar bin/browser.tar
+test-inputs: build bin/release bin/meshd-faulty bin/meshd-guest-cgo bin/slim.tar bin/full.tar bin/browser.tar
 
 ## soak: run the fault test for 1,000 faults; SEED repeats a run
 soak: build bin/meshd-faulty bin/slim.tar
@@ -60,16 +75,17 @@ lint: $(TOOLS)/golangci-lint
 	@scripts/install-packages shellcheck
 	$(TOOLS)/golangci-lint run ./...
 	go vet ./...
-	shellcheck .ci/run $(shell grep -rlE '^\#!/.*sh$$' scripts runtime)
+	shellcheck .ci/run $(shell grep -rlE '^\#!/.*sh$$' scripts runtime cli/internal) cli/internal/app/completion/bash
 	@for platform in darwin/arm64 windows/amd64; do \
 		echo "build for $$platform"; \
 		GOOS=$${platform%/*} GOARCH=$${platform#*/} go build -gcflags='all=-N -l' ./cli/meshd ./cli/meshctl || exit; \
 	done
 	GOARCH=arm64 go build -gcflags='all=-N -l' -o /dev/null ./cli/meshd-guest
 
-## generate: write the Go code of the protobuf API
+## generate: write the Go code of the protobuf API, and the reference pages
 generate: $(TOOLS)/buf $(TOOLS)/protoc-gen-go $(TOOLS)/protoc-gen-go-grpc
 	cd mesh/api && export PATH="$(CURDIR)/$(TOOLS):$$PATH" && buf format -w && buf generate
+	go test ./cli/internal/ctl -run=Reference -update
 
 $(TOOLS)/%: scripts/tools/go.mod
 	cd scripts/tools && go build -o ../../$@ $$(go list tool | grep '/$*$$')
@@ -80,4 +96,4 @@ demo: build bin/slim.tar
 	@$(SUDO) unshare --net scripts/demo
 
 clean:
-	rm -rf bin
+	rm -rf bin dist

@@ -29,10 +29,15 @@ type Options struct {
 	LocalRoot string
 	// Patience is how long a call may take before it answers with a task id. Zero is the default.
 	Patience time.Duration
+	// shared means that several agents use the bridge and cannot be told apart. It then remembers nothing for them.
+	shared bool
 }
 
 // defaultPatience is under the 50 s within which every call answers, since some clients give up at 60.
 const defaultPatience = 45 * time.Second
+
+// maxMessage has room for the largest content with every byte escaped, so that the tool refuses what is too large and the session lives.
+const maxMessage = 8 * api.MaxInline
 
 // bridge is one agent's session.
 type bridge struct {
@@ -74,8 +79,7 @@ func NewServer(c *client.Client, o Options) *sdk.Server {
 
 // ServeStdio serves one agent until it closes stdin or ctx ends.
 func ServeStdio(ctx context.Context, c *client.Client, o Options) error {
-	// Room for the largest content with every byte escaped, so that the tool refuses what is too large and the session lives.
-	return NewServer(c, o).Run(ctx, &sdk.StdioTransport{MaxLineLength: 8 * api.MaxInline})
+	return NewServer(c, o).Run(ctx, &sdk.StdioTransport{MaxLineLength: maxMessage})
 }
 
 // where is the argument that every tool about one workspace has.
@@ -88,7 +92,9 @@ func (w where) environment() string { return string(w.Environment) }
 func (b *bridge) pin(id string) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.pinned = id
+	if !b.shared {
+		b.pinned = id
+	}
 }
 
 func (b *bridge) workspace(ctx context.Context, ref string) (*client.Workspace, error) {
@@ -97,6 +103,9 @@ func (b *bridge) workspace(ctx context.Context, ref string) (*client.Workspace, 
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
+	if b.pinned == "" && b.shared {
+		return nil, fault.New(fault.NoEnvSelected, "over HTTP there is no default workspace").Fix("give an environment from list_environments or env_create")
+	}
 	if b.pinned == "" {
 		selected, err := b.client.Workspace("").Envs.Resolve(ctx, client.Empty)
 		if fault.Is(err, fault.NoEnvSelected) {
@@ -121,6 +130,10 @@ const (
 // add defines a tool whose arguments are the fields of A.
 func add[A any](b *bridge, name string, does effect, description string, run func(context.Context, *A) (*reply, error)) {
 	schema := schemaOf[A]()
+	if p, ok := schema.Properties["environment"]; ok && b.shared {
+		p.Description = "The workspace's name or id. Give it in every call: env_create does not change the default."
+		schema.Properties["environment"] = p
+	}
 	tool := &sdk.Tool{
 		Name: name, Description: description, InputSchema: schema,
 		Annotations: &sdk.ToolAnnotations{ReadOnlyHint: does == reads, DestructiveHint: new(does == destroys)},

@@ -50,7 +50,9 @@ func (b *bridge) openTerminal(ctx context.Context, w *client.Workspace, r *api.S
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.terminals[w.Ref()] = out.GetTask().GetId()
+	if !b.shared {
+		b.terminals[w.Ref()] = out.GetTask().GetId()
+	}
 	return screen(out), nil
 }
 

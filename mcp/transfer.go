@@ -33,12 +33,18 @@ type (
 )
 
 func (b *bridge) addTransferTools() {
+	if b.shared {
+		return
+	}
 	addIn(b, "file_upload", destroys, "Copy a file or directory of any size from this computer into the workspace.", b.upload)
 	addIn(b, "file_download", destroys, "Copy a file or directory of any size from the workspace to this computer.", b.download)
 }
 
 // rootDir is the directory that local paths stay inside.
 func (b *bridge) rootDir() (string, error) {
+	if b.shared {
+		return "", fault.New(fault.NotAllowed, "local paths are off over HTTP").Fix("send the content with file_write")
+	}
 	if b.LocalRoot != "" {
 		return filepath.Abs(b.LocalRoot)
 	}

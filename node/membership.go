@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"log/slog"
-	"os"
 	"runtime"
 	"slices"
 	"time"
@@ -26,11 +25,6 @@ const (
 	settleTime = 2500 * time.Millisecond
 )
 
-func exists(path string) bool {
-	_, err := os.Stat(path)
-	return err == nil
-}
-
 func (n *node) joining() bool { return n.Invite != nil || n.HostName != "" }
 
 // decideRole settles whether the node founds, joins or resumes, and as what.
@@ -39,9 +33,9 @@ func (n *node) decideRole(context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	hasLog, wantsHost := exists(n.Dir.Join(raftDir)), n.Server != nil && *n.Server || n.Private != nil && *n.Private
+	hasLog, wantsHost := n.Dir.Has(statedir.RaftDir), n.Server != nil && *n.Server || n.Private != nil && *n.Private
 	switch {
-	case exists(n.Dir.Join(removedFile)):
+	case n.Dir.Has(statedir.RemovedFile):
 		return state.NotMember()
 	case n.joining() && (joined || hasLog):
 		return fault.New(fault.Conflict, "the node in %s is in a mesh already", n.Dir).Fix("start it with `meshd up`, or run `meshd leave` first")
@@ -53,7 +47,7 @@ func (n *node) decideRole(context.Context) (err error) {
 	default:
 		n.founds = !joined
 	}
-	if (joined || hasLog) && !exists(n.Dir.Join(keyFile)) {
+	if (joined || hasLog) && !n.Dir.Has(keyFile) {
 		return fault.New(fault.Setup, "the node's key %s is missing", n.Dir.Join(keyFile)).Fix("restore it, or run `meshd leave --force` and join again")
 	}
 	if n.id, err = identity.Load(n.Dir.Join(keyFile)); err != nil {

@@ -19,6 +19,7 @@ import (
 	"github.com/meshd-project/meshd/leases/replica"
 	"github.com/meshd-project/meshd/leases/state"
 	"github.com/meshd-project/meshd/mesh/api"
+	"github.com/meshd-project/meshd/mesh/api/fault"
 	"github.com/meshd-project/meshd/mesh/identity"
 	"github.com/meshd-project/meshd/mesh/p2p"
 	"github.com/meshd-project/meshd/mesh/statedir"
@@ -31,7 +32,9 @@ import (
 	"github.com/meshd-project/meshd/node/folders"
 	"github.com/meshd-project/meshd/node/front"
 	"github.com/meshd-project/meshd/node/holds"
+	"github.com/meshd-project/meshd/node/idle"
 	"github.com/meshd-project/meshd/node/links"
+	"github.com/meshd-project/meshd/node/metrics"
 	"github.com/meshd-project/meshd/node/previews"
 	"github.com/meshd-project/meshd/node/router"
 	"github.com/meshd-project/meshd/node/secrets"
@@ -39,18 +42,19 @@ import (
 
 // What is in a state directory besides the settings and the view.
 const (
-	keyFile     = "node.key"
-	raftDir     = "raft"
-	tailnetDir  = "tailnet"
-	hostDir     = "host"
-	auditDir    = "audit"
-	removedFile = "removed"
+	keyFile    = "node.key"
+	tailnetDir = "tailnet"
+	auditDir   = "audit"
 )
 
 // Options are one start of a node.
 type Options struct {
 	Dir    statedir.Dir
 	Config config.Config
+	// Settings is Config as `meshctl status` shows it.
+	Settings []*api.Setting
+	// LeaveIdle, unless zero, stops a device once it has had no client for that long.
+	LeaveIdle time.Duration
 	// Invite, or on a tailnet HostName, makes the node join. With neither it resumes, or founds a mesh.
 	Invite   *api.InviteToken
 	HostName string
@@ -87,26 +91,28 @@ type node struct {
 	// stopping is called first of all.
 	stopping func()
 	closers  []func() error
+	// shutdown ends Run.
+	shutdown context.CancelCauseFunc
 }
 
 // Run runs a node until ctx ends or a client stops it. The caller holds the state directory's lock.
 func Run(ctx context.Context, o Options) (err error) {
-	ctx, shutdown := context.WithCancel(ctx)
-	defer shutdown()
-	n := &node{Options: o, state: state.New(), stopping: func() {}}
+	ctx, shutdown := context.WithCancelCause(ctx)
+	defer shutdown(nil)
+	n := &node{Options: o, state: state.New(), stopping: func() {}, shutdown: shutdown}
 	defer func() {
+		if cause := context.Cause(ctx); fault.Is(cause, fault.Unsupported) {
+			err = cause
+		}
 		n.stopping()
 		for _, closer := range slices.Backward(n.closers) {
 			err = errors.Join(err, closer())
 		}
 	}()
-	for _, step := range []func(context.Context) error{n.decideRole, n.openSocketDir, n.connect, n.openRuntime, n.join, n.openLog} {
+	for _, step := range []func(context.Context) error{n.decideRole, n.openSocketDir, n.connect, n.openRuntime, n.join, n.openLog, n.serve} {
 		if err := step(ctx); err != nil {
 			return err
 		}
-	}
-	if err := n.serve(ctx, shutdown); err != nil {
-		return err
 	}
 	slog.Info("serving", "node", n.dir.Self().GetName(), "version", api.Version)
 	n.Ready(n.dir.Self())
@@ -158,13 +164,13 @@ func (n *node) openLog(context.Context) error {
 	n.onClose(records.Close)
 	n.router.Audit = records.Record
 	api.RegisterAuditingServer(n.router, records)
-	api.RegisterPeerServer(n.router, directory.PeerService{Directory: n.dir})
+	api.RegisterPeerServer(n.router, directory.PeerService{Directory: n.dir, Now: n.Now})
 
 	// Raft hands over the lead as it closes, for which it needs the links.
 	n.background(func(ctx context.Context) { n.links.Keep(ctx, p2p.ProtocolAPI, p2p.ProtocolRaft) })
 	log, err := replica.Open(replica.Options{
-		Dir: n.Dir.Join(raftDir), ID: n.id.ID, State: n.state, Layer: n.links.RaftLayer(), Found: n.founds,
-		Report: n.links.Report, Record: records.Record, Now: n.Now,
+		Dir: n.Dir.Join(statedir.RaftDir), ID: n.id.ID, State: n.state, Layer: n.links.RaftLayer(), Found: n.founds,
+		Report: n.links.Report, Record: records.Record, Now: n.Now, Outdated: n.shutdown,
 	})
 	if err != nil {
 		return err
@@ -176,17 +182,22 @@ func (n *node) openLog(context.Context) error {
 	return nil
 }
 
-func (n *node) serve(ctx context.Context, shutdown func()) error {
+func (n *node) serve(ctx context.Context) error {
 	if err := n.found(ctx); err != nil {
 		return err
 	}
-	front.Register(n.router, n.router.Holds, n.Config, shutdown)
+	stop := func() { n.shutdown(nil) }
+	var clients *idle.Timer
+	if n.LeaveIdle > 0 && !n.isHost {
+		clients = idle.New(n.LeaveIdle, stop)
+	}
+	front.Register(n.router, n.router.Holds, front.Self{Config: n.Config, Settings: n.Settings, Tailnet: n.tailnet, Shutdown: stop})
 	keeper := secrets.New(n.dir, n.id.Seal, n.router)
-	edge := previews.New(previews.Options{Directory: n.dir, Key: n.id.Seal.Bytes(), Config: n.Config, Tailnet: n.tailnet}, n.router)
+	edge := previews.New(previews.Options{Directory: n.dir, Key: n.id.Seal.Bytes(), Config: n.Config, Tailnet: n.tailnet, Clients: clients}, n.router)
 	n.onClose(edge.Close)
 	folders.Register(n.router, n.dir)
 	n.attachRuntime(keeper, edge)
-	if err := edge.Listen(); err != nil {
+	if err := errors.Join(edge.Listen(), n.serveMetrics()); err != nil {
 		return err
 	}
 	n.background(n.dir.Revoke, n.announce, keeper.Run, edge.Run)
@@ -203,7 +214,19 @@ func (n *node) serve(ctx context.Context, shutdown func()) error {
 	}
 	socket, err := n.listenLocally()
 	if err == nil {
-		n.serveOn(n.router.ForClients(), caller.Identify(socket))
+		n.serveOn(n.router.ForClients(), clients.Watch(caller.Identify(socket)))
+	}
+	return err
+}
+
+func (n *node) serveMetrics() error {
+	if n.Config.Metrics == "" {
+		return nil
+	}
+	server, err := metrics.Serve(n.Config.Metrics, n.dir, n.hosted)
+	if err == nil {
+		n.router.Observe = server.Observe
+		n.onClose(server.Close)
 	}
 	return err
 }
@@ -213,7 +236,7 @@ func (n *node) expel() {
 	if !n.links.IsShut() {
 		slog.Warn("this node has been removed from the mesh")
 		n.links.Shut()
-		if err := os.WriteFile(n.Dir.Join(removedFile), nil, 0o600); err != nil {
+		if err := os.WriteFile(n.Dir.Join(statedir.RemovedFile), nil, 0o600); err != nil {
 			slog.Warn("cannot record the removal", "error", err)
 		}
 	}

@@ -2,6 +2,7 @@ package node
 
 import (
 	"errors"
+	"io/fs"
 	"os"
 	"slices"
 	"time"
@@ -12,6 +13,7 @@ import (
 	"github.com/meshd-project/meshd/mesh/api/fault"
 	"github.com/meshd-project/meshd/mesh/identity"
 	"github.com/meshd-project/meshd/mesh/statedir"
+	"github.com/meshd-project/meshd/node/config"
 	"github.com/meshd-project/meshd/node/directory"
 	"github.com/meshd-project/meshd/node/folders"
 )
@@ -23,7 +25,7 @@ func Forget(dir statedir.Dir) error {
 		return err
 	}
 	var errs []error
-	for _, name := range []string{raftDir, directory.ViewFile, keyFile, "selected", folders.File, removedFile} {
+	for _, name := range []string{statedir.RaftDir, statedir.ViewFile, keyFile, "selected", folders.File, statedir.RemovedFile} {
 		errs = append(errs, os.RemoveAll(dir.Join(name)))
 	}
 	return errors.Join(errs...)
@@ -33,7 +35,7 @@ func Forget(dir statedir.Dir) error {
 // removes the other voters but those named in keep. It shows confirm the nodes
 // that would go, and stops if that fails. The caller holds the lock.
 func Recover(dir statedir.Dir, keep []string, confirm func(lost []*api.Node) error) (err error) {
-	if !exists(dir.Join(raftDir)) {
+	if !dir.Has(statedir.RaftDir) {
 		return fault.New(fault.Conflict, "%s holds no Raft log", dir).Fix("run this with sudo on a host, not a device")
 	}
 	id, err := identity.Load(dir.Join(keyFile))
@@ -44,7 +46,7 @@ func Recover(dir statedir.Dir, keep []string, confirm func(lost []*api.Node) err
 	if _, err := directory.LoadView(dir, s); err != nil {
 		return err
 	}
-	log, err := replica.OpenStopped(dir.Join(raftDir), id.ID, s)
+	log, err := replica.OpenStopped(dir.Join(statedir.RaftDir), id.ID, s)
 	if err != nil {
 		return err
 	}
@@ -66,4 +68,21 @@ func Recover(dir statedir.Dir, keep []string, confirm func(lost []*api.Node) err
 		return err
 	}
 	return log.Recover(lost, time.Now())
+}
+
+// Check examines the settings in a state directory and, unless it is a device's, the machine. It changes nothing.
+func Check(dir statedir.Dir) []fault.Finding {
+	settings, err := config.Load(dir)
+	if err == nil && settings.Name != "" {
+		err = settings.Check()
+	}
+	var findings []fault.Finding
+	// Only root can read the machine's.
+	if !errors.Is(err, fs.ErrPermission) {
+		findings = append(findings, fault.Found("settings", "valid, in "+string(dir), err))
+	}
+	if dir.IsDevice() {
+		return findings
+	}
+	return append(findings, checkHost(dir)...)
 }

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"os"
 
+	"github.com/meshd-project/meshd/mesh/api"
+	"github.com/meshd-project/meshd/mesh/api/fault"
 	"github.com/meshd-project/meshd/mesh/statedir"
 	"github.com/meshd-project/meshd/node/hosting"
 	"github.com/meshd-project/meshd/node/previews"
@@ -22,7 +24,7 @@ func runtimeOptions(dir statedir.Dir, storage, baseImage string) workspaces.Opti
 		storage = disks.Auto
 	}
 	return workspaces.Options{
-		Options: engine.Options{Dir: dir.Join(hostDir), RunDir: dir.RunDir(), Key: dir.Key()}, Storage: storage, BaseImage: baseImage,
+		Options: engine.Options{Dir: dir.Join(statedir.HostDir), RunDir: dir.RunDir(), Key: dir.Key()}, Storage: storage, BaseImage: baseImage,
 	}
 }
 
@@ -61,7 +63,7 @@ func (n *node) attachRuntime(keeper *secrets.Keeper, edge *previews.Edge) {
 // StopWorkspaces stops every workspace of a node that is not running, and
 // leaves no process, mount, cgroup or loop device. The caller holds the lock.
 func StopWorkspaces(dir statedir.Dir) error {
-	if exists(dir.Join(hostDir)) {
+	if dir.Has(statedir.HostDir) {
 		options := runtimeOptions(dir, "", "")
 		if err := errors.Join(workspaces.Check(options), os.MkdirAll(dir.RunDir(), 0o711)); err != nil {
 			return err
@@ -75,4 +77,22 @@ func StopWorkspaces(dir statedir.Dir) error {
 		}
 	}
 	return os.RemoveAll(dir.RunDir())
+}
+
+// hosted lists the workspaces that live here, with what they use.
+func (n *node) hosted() (all []*api.EnvStatus) {
+	if !n.isHost {
+		return nil
+	}
+	for _, w := range n.runtime.All() {
+		if s := w.Status(); !w.Record().GetCopy() && s.GetEnv().GetDeletedAt() == nil {
+			s.MemoryBytes, s.CpuTime = w.Use()
+			all = append(all, s)
+		}
+	}
+	return all
+}
+
+func checkHost(dir statedir.Dir) []fault.Finding {
+	return append(workspaces.Checks(runtimeOptions(dir, "", "")), disks.Checks(dir.Join(statedir.HostDir))...)
 }

@@ -6,6 +6,8 @@ import (
 	"context"
 	"os"
 
+	"github.com/meshd-project/meshd/mesh/api"
+	"github.com/meshd-project/meshd/mesh/api/fault"
 	"github.com/meshd-project/meshd/mesh/statedir"
 	"github.com/meshd-project/meshd/node/previews"
 	"github.com/meshd-project/meshd/node/secrets"
@@ -20,3 +22,7 @@ func (*node) attachRuntime(*secrets.Keeper, *previews.Edge) {}
 
 // StopWorkspaces has only the socket's directory to remove.
 func StopWorkspaces(dir statedir.Dir) error { return os.RemoveAll(dir.RunDir()) }
+
+func (*node) hosted() []*api.EnvStatus { return nil }
+
+func checkHost(statedir.Dir) []fault.Finding { return nil }

@@ -48,6 +48,7 @@ func accessTable() map[string]access {
 	return map[string]access{
 		"Mesh/Status":       {members, nobody, nil},
 		"Mesh/Ping":         {members, nobody, nil},
+		"Mesh/Share":        {members, nobody, nil},
 		"Mesh/Audit":        {members, nobody, &api.AuditRequest{Limit: 1}},
 		"Mesh/ListProfiles": {members, nobody, nil},
 		"Mesh/CreateTeam":   {members, nobody, &api.Team{Name: "core"}},

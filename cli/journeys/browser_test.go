@@ -76,8 +76,8 @@ func newVisitor(t testing.TB, dial dialer, trust *tls.Config) *visitor {
 }
 
 // do takes headers as "Name: value", and returns status zero if there was no response.
-func (v *visitor) do(method, url string, body io.Reader, headers ...string) (status int, text string) {
-	request, err := http.NewRequest(method, url, body)
+func (v *visitor) do(method, url string, headers ...string) (status int, text string) {
+	request, err := http.NewRequest(method, url, nil)
 	require.NoError(v.t, err)
 	for _, header := range headers {
 		name, value, _ := strings.Cut(header, ": ")
@@ -94,14 +94,14 @@ func (v *visitor) do(method, url string, body io.Reader, headers ...string) (sta
 }
 
 func (v *visitor) status(url string, headers ...string) int {
-	status, _ := v.do(http.MethodGet, url, nil, headers...)
+	status, _ := v.do(http.MethodGet, url, headers...)
 	return status
 }
 
 func (v *visitor) await(status int, url string) {
 	v.t.Helper()
 	for deadline := time.Now().Add(40 * time.Second); ; time.Sleep(50 * time.Millisecond) {
-		got, text := v.do(http.MethodGet, url, nil)
+		got, text := v.do(http.MethodGet, url)
 		if got == status {
 			return
 		}

@@ -188,7 +188,7 @@ func gitServer(t testing.TB, dir string, admit func(*http.Request) (user string)
 // local runs shell text on a machine itself, in its user's home.
 func (m *machine) local(text string) string {
 	m.t.Helper()
-	return strings.TrimSuffix(m.must(m.with("PATH="+bin+":"+os.Getenv("PATH")).command("bash", "-ec", text)), "\n")
+	return strings.TrimSuffix(m.must(m.command("bash", "-ec", text)), "\n")
 }
 
 func (m *machine) home() string { return filepath.Dir(m.dir) }

@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -86,4 +87,19 @@ func TestTwentyFiveNodesOnOneSubnet(t *testing.T) {
 	assert.Equal(t, "25", first.sh("api", "sort -u visitors | wc -l"))
 	eventually(t, 30*time.Second, "all to be online", func() bool { return !strings.Contains(l.machines[24].ctl("node", "list"), "offline") })
 	require.NotContains(t, l.machines[11].ctl("ping"), "no answer")
+}
+
+func TestALaptopReconnectsAfterSleepOnAnotherNetwork(t *testing.T) {
+	t.Parallel()
+	l := newLAN(t)
+	rack := l.add("rack").start("up", "--name=rack", "--member=alice", slim(), "--storage=dir")
+	laptop := rack.admit(l.add("laptop"), "")
+	laptop.ctl("env", "create", "api")
+	wait := background(t, laptop.meshctl("exec", "echo before; touch begun; until [ -e woken ]; do sleep 0.1; done; echo after"))
+	rack.awaitFile("api", "begun")
+	laptop.signal(syscall.SIGSTOP)
+	l.run("nsenter --net=%s sh -ec 'ip addr flush dev eth0; ip addr add %s/24 dev eth0'", laptop.netns, l.addr(100))
+	rack.sh("api", "touch woken")
+	laptop.signal(syscall.SIGCONT)
+	assert.Equal(t, outcome{stdout: "before\nafter\n"}, wait())
 }

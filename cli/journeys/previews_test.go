@@ -48,7 +48,7 @@ type request struct{ Host, Origin, Referer, XForwardedHost, Cookie, Path, Sha256
 
 func (v *visitor) seen(method, url string, headers ...string) (r request) {
 	v.t.Helper()
-	status, text := v.do(method, url, nil, headers...)
+	status, text := v.do(method, url, headers...)
 	require.Equal(v.t, http.StatusOK, status, text)
 	require.NoError(v.t, json.Unmarshal([]byte(text), &r))
 	return r
@@ -225,7 +225,7 @@ func TestPreviewsCarryWhatServersSend(t *testing.T) {
 	m.ctl("preview", "add", "3000", "--preserve-host")
 	assert.Equal(t, origin, "http://"+v.seen(http.MethodGet, p.URL).Host)
 
-	status, text := v.do(http.MethodGet, data[previewRow](m, "preview", "add", "3001").URL, nil)
+	status, text := v.do(http.MethodGet, data[previewRow](m, "preview", "add", "3001").URL)
 	assert.Equal(t, http.StatusBadGateway, status)
 	assert.Regexp(t, `(?s)Nothing listens on port 3001.*does on 3000\.`, text)
 	a := m.agent()

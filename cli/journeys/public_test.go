@@ -85,7 +85,7 @@ func TestAPreviewUnderADomain(t *testing.T) {
 	}
 	management := newVisitor(t, onRack, n.ca.trusting())
 	management.await(http.StatusOK, "https://acme.example.com:15000/roots/0")
-	_, root := management.do(http.MethodGet, "https://acme.example.com:15000/roots/0", nil)
+	_, root := management.do(http.MethodGet, "https://acme.example.com:15000/roots/0")
 	roots := x509.NewCertPool()
 	require.True(t, roots.AppendCertsFromPEM([]byte(root)))
 	v := newVisitor(t, onRack, &tls.Config{RootCAs: roots})

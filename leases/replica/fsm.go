@@ -3,7 +3,6 @@ package replica
 import (
 	"encoding/binary"
 	"errors"
-	"fmt"
 	"io"
 	"log/slog"
 	"os"
@@ -12,6 +11,8 @@ import (
 
 	"github.com/hashicorp/raft"
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protopath"
+	"google.golang.org/protobuf/reflect/protorange"
 
 	"github.com/meshd-project/meshd/leases/state"
 	"github.com/meshd-project/meshd/mesh/api"
@@ -28,6 +29,9 @@ type fsm struct {
 	record func(*api.AuditRecord)
 	mark   *os.File
 	marked atomic.Uint64
+	// outdated is told of an entry that a newer version wrote, and stuck is that error from then on.
+	outdated func(error)
+	stuck    error
 
 	syncMu sync.Mutex
 	synced uint64
@@ -37,24 +41,52 @@ func (f *fsm) Apply(entry *raft.Log) any {
 	if entry.Index <= f.state.Index() {
 		return nil
 	}
+	cmd, err := decode(entry)
+	if f.stuck == nil && err != nil {
+		// Skipping the entry, or the part of it that is new, would leave this host with another state than the rest.
+		f.stuck = err
+		f.outdated(err)
+	}
+	if f.stuck != nil {
+		return f.stuck
+	}
 	// The mark comes first: nobody may act on a state that a restart would lose.
 	if _, err := f.mark.WriteAt(binary.BigEndian.AppendUint64(nil, entry.Index), 0); err != nil {
 		slog.Error("cannot mark the applied index", "error", err)
 	}
 	f.marked.Store(entry.Index)
-	records, err := apply(f.state, entry)
+	records, err := f.state.Apply(entry.Index, cmd)
 	for _, r := range records {
 		f.record(r)
 	}
 	return err
 }
 
-func apply(s *state.State, entry *raft.Log) ([]*api.AuditRecord, error) {
+func decode(entry *raft.Log) (*api.Command, error) {
 	cmd := &api.Command{}
-	if err := proto.Unmarshal(entry.Data, cmd); err != nil {
-		return nil, fmt.Errorf("log entry %d: %w", entry.Index, err)
+	if err := proto.Unmarshal(entry.Data, cmd); err != nil || isNewer(cmd) {
+		return nil, fault.New(fault.Unsupported, "entry %d of the mesh's log is from a newer version than this host's %s", entry.Index, api.Version).
+			Fix("upgrade meshd on this machine")
 	}
-	return s.Apply(entry.Index, cmd)
+	return cmd, nil
+}
+
+func reapply(s *state.State, entry *raft.Log) error {
+	cmd, err := decode(entry)
+	if err == nil {
+		// A refusal is as much the entry's outcome now as it was then.
+		_, _ = s.Apply(entry.Index, cmd)
+	}
+	return err
+}
+
+// isNewer reports whether a command has fields that this version does not know.
+func isNewer(cmd *api.Command) (newer bool) {
+	_ = protorange.Range(cmd.ProtoReflect(), func(v protopath.Values) error {
+		newer = newer || v.Path.Index(-1).Kind() == protopath.UnknownAccessStep
+		return nil
+	})
+	return newer
 }
 
 // sync makes the mark survive a power cut, up to an index that is applied.
@@ -99,15 +131,16 @@ func (f *fsm) replay(snapshots raft.SnapshotStore, log raft.LogStore) error {
 			return fault.New(fault.Setup, "the Raft log lacks entry %d: %v", index, err).Fix("restore the state directory from a backup")
 		}
 		if entry.Type == raft.LogCommand {
-			// A refusal is as much the entry's outcome now as it was then.
-			_, _ = apply(f.state, &entry)
+			if err := reapply(f.state, &entry); err != nil {
+				return err
+			}
 		}
 	}
 	f.marked.Store(f.state.Index())
 	return nil
 }
 
-func (f *fsm) Snapshot() (raft.FSMSnapshot, error) { return snapshot{f.state.Snapshot()}, nil }
+func (f *fsm) Snapshot() (raft.FSMSnapshot, error) { return snapshot{f.state.Snapshot()}, f.stuck }
 
 func (f *fsm) Restore(r io.ReadCloser) error {
 	defer r.Close()

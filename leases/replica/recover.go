@@ -61,7 +61,9 @@ func (s *Stopped) Recover(lost []string, now time.Time) error {
 	for index := s.state.Index() + 1; index <= last; index++ {
 		var entry raft.Log
 		if log.GetLog(index, &entry) == nil && entry.Type == raft.LogCommand {
-			_, _ = apply(s.state, &entry)
+			if err := reapply(s.state, &entry); err != nil {
+				return err
+			}
 		}
 	}
 	if s.state.Roster().Node(s.id) == nil || slices.Contains(lost, s.id) {

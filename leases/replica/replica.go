@@ -44,6 +44,8 @@ type Options struct {
 	Record func(*api.AuditRecord)
 	// Now is the wall clock that commands carry.
 	Now func() time.Time
+	// Outdated is called when the log has an entry that this version cannot apply. Nothing is applied after it.
+	Outdated func(error)
 }
 
 // Replica is one host's Raft.
@@ -68,6 +70,7 @@ func Open(o Options) (_ *Replica, err error) {
 	if r.store, err = openStore(o.Dir, o.State, o.Record); err != nil {
 		return nil, err
 	}
+	r.store.fsm.outdated = o.Outdated
 	r.transport = raft.NewNetworkTransportWithConfig(&raft.NetworkTransportConfig{
 		Stream: o.Layer, MaxPool: 3, Timeout: rpcTimeout, Logger: logger(), MsgpackUseNewTimeFormat: true,
 		// No pipelining: when a follower refuses an entry with more in flight, Raft's
@@ -143,6 +146,10 @@ var errNotLeader = fault.New(fault.NotLeader, "this host is not the leader")
 func (r *Replica) Propose(ctx context.Context, caller string, cmd *api.Command) (uint64, error) {
 	if !r.leading.Load() {
 		return 0, errNotLeader
+	}
+	if isNewer(cmd) {
+		return 0, fault.New(fault.Unsupported, "the leader, %s, has version %s, which is too old for this change", r.State.Roster().Node(r.ID).GetName(), api.Version).
+			Fix("upgrade meshd on the hosts")
 	}
 	data, err := proto.Marshal(&api.Command{Id: cmd.GetId(), Op: cmd.GetOp(), Caller: caller, Time: timestamppb.New(r.Now())})
 	if err != nil {

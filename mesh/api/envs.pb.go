@@ -94,10 +94,13 @@ type EnvStatus struct {
 	NodeName string                 `protobuf:"bytes,2,opt,name=node_name,json=nodeName,proto3" json:"node_name,omitempty"`
 	State    EnvState               `protobuf:"varint,3,opt,name=state,proto3,enum=meshd.v1.EnvState" json:"state,omitempty"`
 	// What a starting workspace waits for, or why a failed one did not start.
-	Detail        string                 `protobuf:"bytes,4,opt,name=detail,proto3" json:"detail,omitempty"`
-	LastActive    *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=last_active,json=lastActive,proto3" json:"last_active,omitempty"`
-	Selected      bool                   `protobuf:"varint,6,opt,name=selected,proto3" json:"selected,omitempty"`
-	Copies        []*EnvStatus_Copy      `protobuf:"bytes,7,rep,name=copies,proto3" json:"copies,omitempty"`
+	Detail     string                 `protobuf:"bytes,4,opt,name=detail,proto3" json:"detail,omitempty"`
+	LastActive *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=last_active,json=lastActive,proto3" json:"last_active,omitempty"`
+	Selected   bool                   `protobuf:"varint,6,opt,name=selected,proto3" json:"selected,omitempty"`
+	Copies     []*EnvStatus_Copy      `protobuf:"bytes,7,rep,name=copies,proto3" json:"copies,omitempty"`
+	// In a list: what it uses now, and the processor time since it started.
+	MemoryBytes   int64                `protobuf:"varint,8,opt,name=memory_bytes,json=memoryBytes,proto3" json:"memory_bytes,omitempty"`
+	CpuTime       *durationpb.Duration `protobuf:"bytes,9,opt,name=cpu_time,json=cpuTime,proto3" json:"cpu_time,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -177,6 +180,20 @@ func (x *EnvStatus) GetSelected() bool {
 func (x *EnvStatus) GetCopies() []*EnvStatus_Copy {
 	if x != nil {
 		return x.Copies
+	}
+	return nil
+}
+
+func (x *EnvStatus) GetMemoryBytes() int64 {
+	if x != nil {
+		return x.MemoryBytes
+	}
+	return 0
+}
+
+func (x *EnvStatus) GetCpuTime() *durationpb.Duration {
+	if x != nil {
+		return x.CpuTime
 	}
 	return nil
 }
@@ -1147,7 +1164,7 @@ const file_envs_proto_rawDesc = "" +
 	"\n" +
 	"\n" +
 	"envs.proto\x12\bmeshd.v1\x1a\x0fdirectory.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\n" +
-	"rule.proto\"\xf2\x02\n" +
+	"rule.proto\"\xcb\x03\n" +
 	"\tEnvStatus\x12\x1f\n" +
 	"\x03env\x18\x01 \x01(\v2\r.meshd.v1.EnvR\x03env\x12\x1b\n" +
 	"\tnode_name\x18\x02 \x01(\tR\bnodeName\x12(\n" +
@@ -1156,7 +1173,9 @@ const file_envs_proto_rawDesc = "" +
 	"\vlast_active\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"lastActive\x12\x1a\n" +
 	"\bselected\x18\x06 \x01(\bR\bselected\x120\n" +
-	"\x06copies\x18\a \x03(\v2\x18.meshd.v1.EnvStatus.CopyR\x06copies\x1aZ\n" +
+	"\x06copies\x18\a \x03(\v2\x18.meshd.v1.EnvStatus.CopyR\x06copies\x12!\n" +
+	"\fmemory_bytes\x18\b \x01(\x03R\vmemoryBytes\x124\n" +
+	"\bcpu_time\x18\t \x01(\v2\x19.google.protobuf.DurationR\acpuTime\x1aZ\n" +
 	"\x04Copy\x12\x1b\n" +
 	"\tnode_name\x18\x01 \x01(\tR\bnodeName\x125\n" +
 	"\btaken_at\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\atakenAt\"\xc4\x02\n" +
@@ -1306,8 +1325,8 @@ var file_envs_proto_goTypes = []any{
 	(*EnvStats_Process)(nil),      // 17: meshd.v1.EnvStats.Process
 	(*Env)(nil),                   // 18: meshd.v1.Env
 	(*timestamppb.Timestamp)(nil), // 19: google.protobuf.Timestamp
-	(*Replicas)(nil),              // 20: meshd.v1.Replicas
-	(*durationpb.Duration)(nil),   // 21: google.protobuf.Duration
+	(*durationpb.Duration)(nil),   // 20: google.protobuf.Duration
+	(*Replicas)(nil),              // 21: meshd.v1.Replicas
 	(*Limits)(nil),                // 22: meshd.v1.Limits
 	(*emptypb.Empty)(nil),         // 23: google.protobuf.Empty
 	(*Handover)(nil),              // 24: meshd.v1.Handover
@@ -1317,69 +1336,70 @@ var file_envs_proto_depIdxs = []int32{
 	0,  // 1: meshd.v1.EnvStatus.state:type_name -> meshd.v1.EnvState
 	19, // 2: meshd.v1.EnvStatus.last_active:type_name -> google.protobuf.Timestamp
 	16, // 3: meshd.v1.EnvStatus.copies:type_name -> meshd.v1.EnvStatus.Copy
-	4,  // 4: meshd.v1.CreateRequest.login:type_name -> meshd.v1.RegistryLogin
-	20, // 5: meshd.v1.CreateRequest.replicas:type_name -> meshd.v1.Replicas
-	3,  // 6: meshd.v1.CreateRequest.origin:type_name -> meshd.v1.Origin
-	1,  // 7: meshd.v1.CreateEvent.status:type_name -> meshd.v1.EnvStatus
-	1,  // 8: meshd.v1.EnvList.items:type_name -> meshd.v1.EnvStatus
-	20, // 9: meshd.v1.EditRequest.replicas:type_name -> meshd.v1.Replicas
-	21, // 10: meshd.v1.LeaseRequest.ttl:type_name -> google.protobuf.Duration
-	22, // 11: meshd.v1.EnvStats.limits:type_name -> meshd.v1.Limits
-	21, // 12: meshd.v1.EnvStats.cpu_time:type_name -> google.protobuf.Duration
-	17, // 13: meshd.v1.EnvStats.processes:type_name -> meshd.v1.EnvStats.Process
-	19, // 14: meshd.v1.Visitor.since:type_name -> google.protobuf.Timestamp
-	14, // 15: meshd.v1.VisitorList.items:type_name -> meshd.v1.Visitor
-	19, // 16: meshd.v1.EnvStatus.Copy.taken_at:type_name -> google.protobuf.Timestamp
-	21, // 17: meshd.v1.EnvStats.Process.cpu_time:type_name -> google.protobuf.Duration
-	2,  // 18: meshd.v1.Envs.Create:input_type -> meshd.v1.CreateRequest
-	6,  // 19: meshd.v1.Envs.List:input_type -> meshd.v1.ListRequest
-	23, // 20: meshd.v1.Envs.Resolve:input_type -> google.protobuf.Empty
-	23, // 21: meshd.v1.Envs.Get:input_type -> google.protobuf.Empty
-	23, // 22: meshd.v1.Envs.Select:input_type -> google.protobuf.Empty
-	8,  // 23: meshd.v1.Envs.Edit:input_type -> meshd.v1.EditRequest
-	9,  // 24: meshd.v1.Envs.Delete:input_type -> meshd.v1.DeleteRequest
-	13, // 25: meshd.v1.Envs.Recover:input_type -> meshd.v1.Consent
-	24, // 26: meshd.v1.Envs.Transfer:input_type -> meshd.v1.Handover
-	14, // 27: meshd.v1.Envs.Join:input_type -> meshd.v1.Visitor
-	23, // 28: meshd.v1.Envs.Undelete:input_type -> google.protobuf.Empty
-	23, // 29: meshd.v1.Lifecycle.Wake:input_type -> google.protobuf.Empty
-	23, // 30: meshd.v1.Lifecycle.Sleep:input_type -> google.protobuf.Empty
-	23, // 31: meshd.v1.Lifecycle.Stop:input_type -> google.protobuf.Empty
-	10, // 32: meshd.v1.Lifecycle.ColdReset:input_type -> meshd.v1.ColdResetRequest
-	23, // 33: meshd.v1.Lifecycle.Stats:input_type -> google.protobuf.Empty
-	11, // 34: meshd.v1.Leases.Acquire:input_type -> meshd.v1.LeaseRequest
-	11, // 35: meshd.v1.Leases.Heartbeat:input_type -> meshd.v1.LeaseRequest
-	23, // 36: meshd.v1.Leases.Release:input_type -> google.protobuf.Empty
-	24, // 37: meshd.v1.Leases.Give:input_type -> meshd.v1.Handover
-	23, // 38: meshd.v1.Leases.EndHold:input_type -> google.protobuf.Empty
-	23, // 39: meshd.v1.Leases.EndSession:input_type -> google.protobuf.Empty
-	5,  // 40: meshd.v1.Envs.Create:output_type -> meshd.v1.CreateEvent
-	7,  // 41: meshd.v1.Envs.List:output_type -> meshd.v1.EnvList
-	1,  // 42: meshd.v1.Envs.Resolve:output_type -> meshd.v1.EnvStatus
-	1,  // 43: meshd.v1.Envs.Get:output_type -> meshd.v1.EnvStatus
-	1,  // 44: meshd.v1.Envs.Select:output_type -> meshd.v1.EnvStatus
-	1,  // 45: meshd.v1.Envs.Edit:output_type -> meshd.v1.EnvStatus
-	1,  // 46: meshd.v1.Envs.Delete:output_type -> meshd.v1.EnvStatus
-	1,  // 47: meshd.v1.Envs.Recover:output_type -> meshd.v1.EnvStatus
-	1,  // 48: meshd.v1.Envs.Transfer:output_type -> meshd.v1.EnvStatus
-	15, // 49: meshd.v1.Envs.Join:output_type -> meshd.v1.VisitorList
-	1,  // 50: meshd.v1.Envs.Undelete:output_type -> meshd.v1.EnvStatus
-	1,  // 51: meshd.v1.Lifecycle.Wake:output_type -> meshd.v1.EnvStatus
-	1,  // 52: meshd.v1.Lifecycle.Sleep:output_type -> meshd.v1.EnvStatus
-	1,  // 53: meshd.v1.Lifecycle.Stop:output_type -> meshd.v1.EnvStatus
-	1,  // 54: meshd.v1.Lifecycle.ColdReset:output_type -> meshd.v1.EnvStatus
-	12, // 55: meshd.v1.Lifecycle.Stats:output_type -> meshd.v1.EnvStats
-	1,  // 56: meshd.v1.Leases.Acquire:output_type -> meshd.v1.EnvStatus
-	1,  // 57: meshd.v1.Leases.Heartbeat:output_type -> meshd.v1.EnvStatus
-	1,  // 58: meshd.v1.Leases.Release:output_type -> meshd.v1.EnvStatus
-	1,  // 59: meshd.v1.Leases.Give:output_type -> meshd.v1.EnvStatus
-	23, // 60: meshd.v1.Leases.EndHold:output_type -> google.protobuf.Empty
-	23, // 61: meshd.v1.Leases.EndSession:output_type -> google.protobuf.Empty
-	40, // [40:62] is the sub-list for method output_type
-	18, // [18:40] is the sub-list for method input_type
-	18, // [18:18] is the sub-list for extension type_name
-	18, // [18:18] is the sub-list for extension extendee
-	0,  // [0:18] is the sub-list for field type_name
+	20, // 4: meshd.v1.EnvStatus.cpu_time:type_name -> google.protobuf.Duration
+	4,  // 5: meshd.v1.CreateRequest.login:type_name -> meshd.v1.RegistryLogin
+	21, // 6: meshd.v1.CreateRequest.replicas:type_name -> meshd.v1.Replicas
+	3,  // 7: meshd.v1.CreateRequest.origin:type_name -> meshd.v1.Origin
+	1,  // 8: meshd.v1.CreateEvent.status:type_name -> meshd.v1.EnvStatus
+	1,  // 9: meshd.v1.EnvList.items:type_name -> meshd.v1.EnvStatus
+	21, // 10: meshd.v1.EditRequest.replicas:type_name -> meshd.v1.Replicas
+	20, // 11: meshd.v1.LeaseRequest.ttl:type_name -> google.protobuf.Duration
+	22, // 12: meshd.v1.EnvStats.limits:type_name -> meshd.v1.Limits
+	20, // 13: meshd.v1.EnvStats.cpu_time:type_name -> google.protobuf.Duration
+	17, // 14: meshd.v1.EnvStats.processes:type_name -> meshd.v1.EnvStats.Process
+	19, // 15: meshd.v1.Visitor.since:type_name -> google.protobuf.Timestamp
+	14, // 16: meshd.v1.VisitorList.items:type_name -> meshd.v1.Visitor
+	19, // 17: meshd.v1.EnvStatus.Copy.taken_at:type_name -> google.protobuf.Timestamp
+	20, // 18: meshd.v1.EnvStats.Process.cpu_time:type_name -> google.protobuf.Duration
+	2,  // 19: meshd.v1.Envs.Create:input_type -> meshd.v1.CreateRequest
+	6,  // 20: meshd.v1.Envs.List:input_type -> meshd.v1.ListRequest
+	23, // 21: meshd.v1.Envs.Resolve:input_type -> google.protobuf.Empty
+	23, // 22: meshd.v1.Envs.Get:input_type -> google.protobuf.Empty
+	23, // 23: meshd.v1.Envs.Select:input_type -> google.protobuf.Empty
+	8,  // 24: meshd.v1.Envs.Edit:input_type -> meshd.v1.EditRequest
+	9,  // 25: meshd.v1.Envs.Delete:input_type -> meshd.v1.DeleteRequest
+	13, // 26: meshd.v1.Envs.Recover:input_type -> meshd.v1.Consent
+	24, // 27: meshd.v1.Envs.Transfer:input_type -> meshd.v1.Handover
+	14, // 28: meshd.v1.Envs.Join:input_type -> meshd.v1.Visitor
+	23, // 29: meshd.v1.Envs.Undelete:input_type -> google.protobuf.Empty
+	23, // 30: meshd.v1.Lifecycle.Wake:input_type -> google.protobuf.Empty
+	23, // 31: meshd.v1.Lifecycle.Sleep:input_type -> google.protobuf.Empty
+	23, // 32: meshd.v1.Lifecycle.Stop:input_type -> google.protobuf.Empty
+	10, // 33: meshd.v1.Lifecycle.ColdReset:input_type -> meshd.v1.ColdResetRequest
+	23, // 34: meshd.v1.Lifecycle.Stats:input_type -> google.protobuf.Empty
+	11, // 35: meshd.v1.Leases.Acquire:input_type -> meshd.v1.LeaseRequest
+	11, // 36: meshd.v1.Leases.Heartbeat:input_type -> meshd.v1.LeaseRequest
+	23, // 37: meshd.v1.Leases.Release:input_type -> google.protobuf.Empty
+	24, // 38: meshd.v1.Leases.Give:input_type -> meshd.v1.Handover
+	23, // 39: meshd.v1.Leases.EndHold:input_type -> google.protobuf.Empty
+	23, // 40: meshd.v1.Leases.EndSession:input_type -> google.protobuf.Empty
+	5,  // 41: meshd.v1.Envs.Create:output_type -> meshd.v1.CreateEvent
+	7,  // 42: meshd.v1.Envs.List:output_type -> meshd.v1.EnvList
+	1,  // 43: meshd.v1.Envs.Resolve:output_type -> meshd.v1.EnvStatus
+	1,  // 44: meshd.v1.Envs.Get:output_type -> meshd.v1.EnvStatus
+	1,  // 45: meshd.v1.Envs.Select:output_type -> meshd.v1.EnvStatus
+	1,  // 46: meshd.v1.Envs.Edit:output_type -> meshd.v1.EnvStatus
+	1,  // 47: meshd.v1.Envs.Delete:output_type -> meshd.v1.EnvStatus
+	1,  // 48: meshd.v1.Envs.Recover:output_type -> meshd.v1.EnvStatus
+	1,  // 49: meshd.v1.Envs.Transfer:output_type -> meshd.v1.EnvStatus
+	15, // 50: meshd.v1.Envs.Join:output_type -> meshd.v1.VisitorList
+	1,  // 51: meshd.v1.Envs.Undelete:output_type -> meshd.v1.EnvStatus
+	1,  // 52: meshd.v1.Lifecycle.Wake:output_type -> meshd.v1.EnvStatus
+	1,  // 53: meshd.v1.Lifecycle.Sleep:output_type -> meshd.v1.EnvStatus
+	1,  // 54: meshd.v1.Lifecycle.Stop:output_type -> meshd.v1.EnvStatus
+	1,  // 55: meshd.v1.Lifecycle.ColdReset:output_type -> meshd.v1.EnvStatus
+	12, // 56: meshd.v1.Lifecycle.Stats:output_type -> meshd.v1.EnvStats
+	1,  // 57: meshd.v1.Leases.Acquire:output_type -> meshd.v1.EnvStatus
+	1,  // 58: meshd.v1.Leases.Heartbeat:output_type -> meshd.v1.EnvStatus
+	1,  // 59: meshd.v1.Leases.Release:output_type -> meshd.v1.EnvStatus
+	1,  // 60: meshd.v1.Leases.Give:output_type -> meshd.v1.EnvStatus
+	23, // 61: meshd.v1.Leases.EndHold:output_type -> google.protobuf.Empty
+	23, // 62: meshd.v1.Leases.EndSession:output_type -> google.protobuf.Empty
+	41, // [41:63] is the sub-list for method output_type
+	19, // [19:41] is the sub-list for method input_type
+	19, // [19:19] is the sub-list for extension type_name
+	19, // [19:19] is the sub-list for extension extendee
+	0,  // [0:19] is the sub-list for field type_name
 }
 
 func init() { file_envs_proto_init() }

@@ -35,7 +35,12 @@ type MeshStatus struct {
 	// No leader confirmed this answer.
 	Stale bool `protobuf:"varint,7,opt,name=stale,proto3" json:"stale,omitempty"`
 	// How many more voters can be lost with the quorum kept. Negative without one.
-	Tolerance     int32 `protobuf:"varint,8,opt,name=tolerance,proto3" json:"tolerance,omitempty"`
+	Tolerance int32      `protobuf:"varint,8,opt,name=tolerance,proto3" json:"tolerance,omitempty"`
+	Settings  []*Setting `protobuf:"bytes,9,rep,name=settings,proto3" json:"settings,omitempty"`
+	// When the node's key on the tailnet expires, if it does.
+	KeyExpiry *timestamppb.Timestamp `protobuf:"bytes,10,opt,name=key_expiry,json=keyExpiry,proto3" json:"key_expiry,omitempty"`
+	// The running program's, which the directory may not have yet.
+	Version       string `protobuf:"bytes,11,opt,name=version,proto3" json:"version,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -126,6 +131,194 @@ func (x *MeshStatus) GetTolerance() int32 {
 	return 0
 }
 
+func (x *MeshStatus) GetSettings() []*Setting {
+	if x != nil {
+		return x.Settings
+	}
+	return nil
+}
+
+func (x *MeshStatus) GetKeyExpiry() *timestamppb.Timestamp {
+	if x != nil {
+		return x.KeyExpiry
+	}
+	return nil
+}
+
+func (x *MeshStatus) GetVersion() string {
+	if x != nil {
+		return x.Version
+	}
+	return ""
+}
+
+// Setting is one of the node's, as it was started.
+type Setting struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Value string                 `protobuf:"bytes,2,opt,name=value,proto3" json:"value,omitempty"`
+	// A flag, a variable, the file, or "default".
+	Source        string `protobuf:"bytes,3,opt,name=source,proto3" json:"source,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Setting) Reset() {
+	*x = Setting{}
+	mi := &file_mesh_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Setting) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Setting) ProtoMessage() {}
+
+func (x *Setting) ProtoReflect() protoreflect.Message {
+	mi := &file_mesh_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Setting.ProtoReflect.Descriptor instead.
+func (*Setting) Descriptor() ([]byte, []int) {
+	return file_mesh_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Setting) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Setting) GetValue() string {
+	if x != nil {
+		return x.Value
+	}
+	return ""
+}
+
+func (x *Setting) GetSource() string {
+	if x != nil {
+		return x.Source
+	}
+	return ""
+}
+
+type ShareRequest struct {
+	state       protoimpl.MessageState `protogen:"open.v1"`
+	TailnetPort uint32                 `protobuf:"varint,1,opt,name=tailnet_port,json=tailnetPort,proto3" json:"tailnet_port,omitempty"`
+	LocalPort   uint32                 `protobuf:"varint,2,opt,name=local_port,json=localPort,proto3" json:"local_port,omitempty"`
+	// The bearer token to add to each request.
+	Token         string `protobuf:"bytes,3,opt,name=token,proto3" json:"token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ShareRequest) Reset() {
+	*x = ShareRequest{}
+	mi := &file_mesh_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ShareRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ShareRequest) ProtoMessage() {}
+
+func (x *ShareRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_mesh_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ShareRequest.ProtoReflect.Descriptor instead.
+func (*ShareRequest) Descriptor() ([]byte, []int) {
+	return file_mesh_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *ShareRequest) GetTailnetPort() uint32 {
+	if x != nil {
+		return x.TailnetPort
+	}
+	return 0
+}
+
+func (x *ShareRequest) GetLocalPort() uint32 {
+	if x != nil {
+		return x.LocalPort
+	}
+	return 0
+}
+
+func (x *ShareRequest) GetToken() string {
+	if x != nil {
+		return x.Token
+	}
+	return ""
+}
+
+type ShareReply struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Origin        string                 `protobuf:"bytes,1,opt,name=origin,proto3" json:"origin,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ShareReply) Reset() {
+	*x = ShareReply{}
+	mi := &file_mesh_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ShareReply) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ShareReply) ProtoMessage() {}
+
+func (x *ShareReply) ProtoReflect() protoreflect.Message {
+	mi := &file_mesh_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ShareReply.ProtoReflect.Descriptor instead.
+func (*ShareReply) Descriptor() ([]byte, []int) {
+	return file_mesh_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *ShareReply) GetOrigin() string {
+	if x != nil {
+		return x.Origin
+	}
+	return ""
+}
+
 type NodeStatus struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Node          *Node                  `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
@@ -138,7 +331,7 @@ type NodeStatus struct {
 
 func (x *NodeStatus) Reset() {
 	*x = NodeStatus{}
-	mi := &file_mesh_proto_msgTypes[1]
+	mi := &file_mesh_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -150,7 +343,7 @@ func (x *NodeStatus) String() string {
 func (*NodeStatus) ProtoMessage() {}
 
 func (x *NodeStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_mesh_proto_msgTypes[1]
+	mi := &file_mesh_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -163,7 +356,7 @@ func (x *NodeStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NodeStatus.ProtoReflect.Descriptor instead.
 func (*NodeStatus) Descriptor() ([]byte, []int) {
-	return file_mesh_proto_rawDescGZIP(), []int{1}
+	return file_mesh_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *NodeStatus) GetNode() *Node {
@@ -204,7 +397,7 @@ type PingRequest struct {
 
 func (x *PingRequest) Reset() {
 	*x = PingRequest{}
-	mi := &file_mesh_proto_msgTypes[2]
+	mi := &file_mesh_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -216,7 +409,7 @@ func (x *PingRequest) String() string {
 func (*PingRequest) ProtoMessage() {}
 
 func (x *PingRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mesh_proto_msgTypes[2]
+	mi := &file_mesh_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -229,7 +422,7 @@ func (x *PingRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PingRequest.ProtoReflect.Descriptor instead.
 func (*PingRequest) Descriptor() ([]byte, []int) {
-	return file_mesh_proto_rawDescGZIP(), []int{2}
+	return file_mesh_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *PingRequest) GetNode() string {
@@ -248,7 +441,7 @@ type PingReply struct {
 
 func (x *PingReply) Reset() {
 	*x = PingReply{}
-	mi := &file_mesh_proto_msgTypes[3]
+	mi := &file_mesh_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -260,7 +453,7 @@ func (x *PingReply) String() string {
 func (*PingReply) ProtoMessage() {}
 
 func (x *PingReply) ProtoReflect() protoreflect.Message {
-	mi := &file_mesh_proto_msgTypes[3]
+	mi := &file_mesh_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -273,7 +466,7 @@ func (x *PingReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PingReply.ProtoReflect.Descriptor instead.
 func (*PingReply) Descriptor() ([]byte, []int) {
-	return file_mesh_proto_rawDescGZIP(), []int{3}
+	return file_mesh_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *PingReply) GetResults() []*PingReply_Result {
@@ -298,7 +491,7 @@ type InviteRequest struct {
 
 func (x *InviteRequest) Reset() {
 	*x = InviteRequest{}
-	mi := &file_mesh_proto_msgTypes[4]
+	mi := &file_mesh_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -310,7 +503,7 @@ func (x *InviteRequest) String() string {
 func (*InviteRequest) ProtoMessage() {}
 
 func (x *InviteRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mesh_proto_msgTypes[4]
+	mi := &file_mesh_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -323,7 +516,7 @@ func (x *InviteRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InviteRequest.ProtoReflect.Descriptor instead.
 func (*InviteRequest) Descriptor() ([]byte, []int) {
-	return file_mesh_proto_rawDescGZIP(), []int{4}
+	return file_mesh_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *InviteRequest) GetMember() string {
@@ -379,7 +572,7 @@ type InviteReply struct {
 
 func (x *InviteReply) Reset() {
 	*x = InviteReply{}
-	mi := &file_mesh_proto_msgTypes[5]
+	mi := &file_mesh_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -391,7 +584,7 @@ func (x *InviteReply) String() string {
 func (*InviteReply) ProtoMessage() {}
 
 func (x *InviteReply) ProtoReflect() protoreflect.Message {
-	mi := &file_mesh_proto_msgTypes[5]
+	mi := &file_mesh_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -404,7 +597,7 @@ func (x *InviteReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InviteReply.ProtoReflect.Descriptor instead.
 func (*InviteReply) Descriptor() ([]byte, []int) {
-	return file_mesh_proto_rawDescGZIP(), []int{5}
+	return file_mesh_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *InviteReply) GetToken() string {
@@ -437,7 +630,7 @@ type ProfileList struct {
 
 func (x *ProfileList) Reset() {
 	*x = ProfileList{}
-	mi := &file_mesh_proto_msgTypes[6]
+	mi := &file_mesh_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -449,7 +642,7 @@ func (x *ProfileList) String() string {
 func (*ProfileList) ProtoMessage() {}
 
 func (x *ProfileList) ProtoReflect() protoreflect.Message {
-	mi := &file_mesh_proto_msgTypes[6]
+	mi := &file_mesh_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -462,7 +655,7 @@ func (x *ProfileList) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ProfileList.ProtoReflect.Descriptor instead.
 func (*ProfileList) Descriptor() ([]byte, []int) {
-	return file_mesh_proto_rawDescGZIP(), []int{6}
+	return file_mesh_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *ProfileList) GetItems() []*ProfileList_Item {
@@ -486,7 +679,7 @@ type AuditRequest struct {
 
 func (x *AuditRequest) Reset() {
 	*x = AuditRequest{}
-	mi := &file_mesh_proto_msgTypes[7]
+	mi := &file_mesh_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -498,7 +691,7 @@ func (x *AuditRequest) String() string {
 func (*AuditRequest) ProtoMessage() {}
 
 func (x *AuditRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_mesh_proto_msgTypes[7]
+	mi := &file_mesh_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -511,7 +704,7 @@ func (x *AuditRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AuditRequest.ProtoReflect.Descriptor instead.
 func (*AuditRequest) Descriptor() ([]byte, []int) {
-	return file_mesh_proto_rawDescGZIP(), []int{7}
+	return file_mesh_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *AuditRequest) GetEnv() string {
@@ -564,7 +757,7 @@ type AuditRecord struct {
 
 func (x *AuditRecord) Reset() {
 	*x = AuditRecord{}
-	mi := &file_mesh_proto_msgTypes[8]
+	mi := &file_mesh_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -576,7 +769,7 @@ func (x *AuditRecord) String() string {
 func (*AuditRecord) ProtoMessage() {}
 
 func (x *AuditRecord) ProtoReflect() protoreflect.Message {
-	mi := &file_mesh_proto_msgTypes[8]
+	mi := &file_mesh_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -589,7 +782,7 @@ func (x *AuditRecord) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AuditRecord.ProtoReflect.Descriptor instead.
 func (*AuditRecord) Descriptor() ([]byte, []int) {
-	return file_mesh_proto_rawDescGZIP(), []int{8}
+	return file_mesh_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *AuditRecord) GetTime() *timestamppb.Timestamp {
@@ -680,7 +873,7 @@ type AuditList struct {
 
 func (x *AuditList) Reset() {
 	*x = AuditList{}
-	mi := &file_mesh_proto_msgTypes[9]
+	mi := &file_mesh_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -692,7 +885,7 @@ func (x *AuditList) String() string {
 func (*AuditList) ProtoMessage() {}
 
 func (x *AuditList) ProtoReflect() protoreflect.Message {
-	mi := &file_mesh_proto_msgTypes[9]
+	mi := &file_mesh_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -705,7 +898,7 @@ func (x *AuditList) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AuditList.ProtoReflect.Descriptor instead.
 func (*AuditList) Descriptor() ([]byte, []int) {
-	return file_mesh_proto_rawDescGZIP(), []int{9}
+	return file_mesh_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *AuditList) GetItems() []*AuditRecord {
@@ -726,14 +919,18 @@ type PingReply_Result struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Node  string                 `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
 	// Absent when the node did not answer.
-	RoundTrip     *durationpb.Duration `protobuf:"bytes,2,opt,name=round_trip,json=roundTrip,proto3" json:"round_trip,omitempty"`
+	RoundTrip *durationpb.Duration `protobuf:"bytes,2,opt,name=round_trip,json=roundTrip,proto3" json:"round_trip,omitempty"`
+	// How far its clock is ahead of this node's.
+	ClockAhead *durationpb.Duration `protobuf:"bytes,3,opt,name=clock_ahead,json=clockAhead,proto3" json:"clock_ahead,omitempty"`
+	// The ids of the nodes that it has a connection with.
+	Connected     []string `protobuf:"bytes,4,rep,name=connected,proto3" json:"connected,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PingReply_Result) Reset() {
 	*x = PingReply_Result{}
-	mi := &file_mesh_proto_msgTypes[10]
+	mi := &file_mesh_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -745,7 +942,7 @@ func (x *PingReply_Result) String() string {
 func (*PingReply_Result) ProtoMessage() {}
 
 func (x *PingReply_Result) ProtoReflect() protoreflect.Message {
-	mi := &file_mesh_proto_msgTypes[10]
+	mi := &file_mesh_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -758,7 +955,7 @@ func (x *PingReply_Result) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PingReply_Result.ProtoReflect.Descriptor instead.
 func (*PingReply_Result) Descriptor() ([]byte, []int) {
-	return file_mesh_proto_rawDescGZIP(), []int{3, 0}
+	return file_mesh_proto_rawDescGZIP(), []int{6, 0}
 }
 
 func (x *PingReply_Result) GetNode() string {
@@ -775,6 +972,20 @@ func (x *PingReply_Result) GetRoundTrip() *durationpb.Duration {
 	return nil
 }
 
+func (x *PingReply_Result) GetClockAhead() *durationpb.Duration {
+	if x != nil {
+		return x.ClockAhead
+	}
+	return nil
+}
+
+func (x *PingReply_Result) GetConnected() []string {
+	if x != nil {
+		return x.Connected
+	}
+	return nil
+}
+
 type ProfileList_Item struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Profile *Profile               `protobuf:"bytes,1,opt,name=profile,proto3" json:"profile,omitempty"`
@@ -786,7 +997,7 @@ type ProfileList_Item struct {
 
 func (x *ProfileList_Item) Reset() {
 	*x = ProfileList_Item{}
-	mi := &file_mesh_proto_msgTypes[11]
+	mi := &file_mesh_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -798,7 +1009,7 @@ func (x *ProfileList_Item) String() string {
 func (*ProfileList_Item) ProtoMessage() {}
 
 func (x *ProfileList_Item) ProtoReflect() protoreflect.Message {
-	mi := &file_mesh_proto_msgTypes[11]
+	mi := &file_mesh_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -811,7 +1022,7 @@ func (x *ProfileList_Item) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ProfileList_Item.ProtoReflect.Descriptor instead.
 func (*ProfileList_Item) Descriptor() ([]byte, []int) {
-	return file_mesh_proto_rawDescGZIP(), []int{6, 0}
+	return file_mesh_proto_rawDescGZIP(), []int{9, 0}
 }
 
 func (x *ProfileList_Item) GetProfile() *Profile {
@@ -834,7 +1045,7 @@ const file_mesh_proto_rawDesc = "" +
 	"\n" +
 	"\n" +
 	"mesh.proto\x12\bmeshd.v1\x1a\x0fdirectory.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\n" +
-	"rule.proto\"\x95\x02\n" +
+	"rule.proto\"\x99\x03\n" +
 	"\n" +
 	"MeshStatus\x12\x17\n" +
 	"\amesh_id\x18\x01 \x01(\tR\x06meshId\x12\"\n" +
@@ -844,7 +1055,24 @@ const file_mesh_proto_rawDesc = "" +
 	"\x05teams\x18\x05 \x03(\v2\x0e.meshd.v1.TeamR\x05teams\x12\x18\n" +
 	"\atailnet\x18\x06 \x01(\bR\atailnet\x12\x14\n" +
 	"\x05stale\x18\a \x01(\bR\x05stale\x12\x1c\n" +
-	"\ttolerance\x18\b \x01(\x05R\ttolerance\"v\n" +
+	"\ttolerance\x18\b \x01(\x05R\ttolerance\x12-\n" +
+	"\bsettings\x18\t \x03(\v2\x11.meshd.v1.SettingR\bsettings\x129\n" +
+	"\n" +
+	"key_expiry\x18\n" +
+	" \x01(\v2\x1a.google.protobuf.TimestampR\tkeyExpiry\x12\x18\n" +
+	"\aversion\x18\v \x01(\tR\aversion\"K\n" +
+	"\aSetting\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value\x12\x16\n" +
+	"\x06source\x18\x03 \x01(\tR\x06source\"f\n" +
+	"\fShareRequest\x12!\n" +
+	"\ftailnet_port\x18\x01 \x01(\rR\vtailnetPort\x12\x1d\n" +
+	"\n" +
+	"local_port\x18\x02 \x01(\rR\tlocalPort\x12\x14\n" +
+	"\x05token\x18\x03 \x01(\tR\x05token\"$\n" +
+	"\n" +
+	"ShareReply\x12\x16\n" +
+	"\x06origin\x18\x01 \x01(\tR\x06origin\"v\n" +
 	"\n" +
 	"NodeStatus\x12\"\n" +
 	"\x04node\x18\x01 \x01(\v2\x0e.meshd.v1.NodeR\x04node\x12\x14\n" +
@@ -852,13 +1080,16 @@ const file_mesh_proto_rawDesc = "" +
 	"\x06leader\x18\x03 \x01(\bR\x06leader\x12\x16\n" +
 	"\x06online\x18\x04 \x01(\bR\x06online\"!\n" +
 	"\vPingRequest\x12\x12\n" +
-	"\x04node\x18\x01 \x01(\tR\x04node\"\x99\x01\n" +
+	"\x04node\x18\x01 \x01(\tR\x04node\"\xf4\x01\n" +
 	"\tPingReply\x124\n" +
-	"\aresults\x18\x01 \x03(\v2\x1a.meshd.v1.PingReply.ResultR\aresults\x1aV\n" +
+	"\aresults\x18\x01 \x03(\v2\x1a.meshd.v1.PingReply.ResultR\aresults\x1a\xb0\x01\n" +
 	"\x06Result\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x128\n" +
 	"\n" +
-	"round_trip\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\troundTrip\"\xa8\x01\n" +
+	"round_trip\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\troundTrip\x12:\n" +
+	"\vclock_ahead\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\n" +
+	"clockAhead\x12\x1c\n" +
+	"\tconnected\x18\x04 \x03(\tR\tconnected\"\xa8\x01\n" +
 	"\rInviteRequest\x12\x16\n" +
 	"\x06member\x18\x01 \x01(\tR\x06member\x12\x14\n" +
 	"\x05admin\x18\x02 \x01(\bR\x05admin\x12\x12\n" +
@@ -896,7 +1127,7 @@ const file_mesh_proto_rawDesc = "" +
 	"\x05index\x18\v \x01(\x04R\x05index\"R\n" +
 	"\tAuditList\x12+\n" +
 	"\x05items\x18\x01 \x03(\v2\x15.meshd.v1.AuditRecordR\x05items\x12\x18\n" +
-	"\amissing\x18\x02 \x03(\tR\amissing2\x9c\a\n" +
+	"\amissing\x18\x02 \x03(\tR\amissing2\xdf\a\n" +
 	"\x04Mesh\x12@\n" +
 	"\x06Status\x12\x16.google.protobuf.Empty\x1a\x14.meshd.v1.MeshStatus\"\b\x8a\xb2\x19\x04\b\x01\x10\x01\x12<\n" +
 	"\x04Ping\x12\x15.meshd.v1.PingRequest\x1a\x13.meshd.v1.PingReply\"\b\x8a\xb2\x19\x04\b\x01\x10\x01\x12J\n" +
@@ -924,7 +1155,8 @@ const file_mesh_proto_rawDesc = "" +
 	"\tSetAuthor\x12\x10.meshd.v1.Author\x1a\x10.meshd.v1.Author\"\n" +
 	"\x8a\xb2\x19\x06\b\x01\x10\x01(\x01\x129\n" +
 	"\vSetTemplate\x12\x0e.meshd.v1.Team\x1a\x0e.meshd.v1.Team\"\n" +
-	"\x8a\xb2\x19\x06\b\x01\x10\x01(\x01\x12D\n" +
+	"\x8a\xb2\x19\x06\b\x01\x10\x01(\x01\x12A\n" +
+	"\x05Share\x12\x16.meshd.v1.ShareRequest\x1a\x14.meshd.v1.ShareReply\"\b\x8a\xb2\x19\x04\b\x01\x10\x010\x01\x12D\n" +
 	"\bShutdown\x12\x16.google.protobuf.Empty\x1a\x16.google.protobuf.Empty\"\b\x8a\xb2\x19\x04\b\x01\x10\x01B)Z'github.com/meshd-project/meshd/mesh/apib\x06proto3"
 
 var (
@@ -939,80 +1171,88 @@ func file_mesh_proto_rawDescGZIP() []byte {
 	return file_mesh_proto_rawDescData
 }
 
-var file_mesh_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
+var file_mesh_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
 var file_mesh_proto_goTypes = []any{
 	(*MeshStatus)(nil),            // 0: meshd.v1.MeshStatus
-	(*NodeStatus)(nil),            // 1: meshd.v1.NodeStatus
-	(*PingRequest)(nil),           // 2: meshd.v1.PingRequest
-	(*PingReply)(nil),             // 3: meshd.v1.PingReply
-	(*InviteRequest)(nil),         // 4: meshd.v1.InviteRequest
-	(*InviteReply)(nil),           // 5: meshd.v1.InviteReply
-	(*ProfileList)(nil),           // 6: meshd.v1.ProfileList
-	(*AuditRequest)(nil),          // 7: meshd.v1.AuditRequest
-	(*AuditRecord)(nil),           // 8: meshd.v1.AuditRecord
-	(*AuditList)(nil),             // 9: meshd.v1.AuditList
-	(*PingReply_Result)(nil),      // 10: meshd.v1.PingReply.Result
-	(*ProfileList_Item)(nil),      // 11: meshd.v1.ProfileList.Item
-	(*Node)(nil),                  // 12: meshd.v1.Node
-	(*Member)(nil),                // 13: meshd.v1.Member
-	(*Team)(nil),                  // 14: meshd.v1.Team
-	(*durationpb.Duration)(nil),   // 15: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 16: google.protobuf.Timestamp
-	(*Profile)(nil),               // 17: meshd.v1.Profile
-	(*emptypb.Empty)(nil),         // 18: google.protobuf.Empty
-	(*TeamChange)(nil),            // 19: meshd.v1.TeamChange
-	(*SetNode)(nil),               // 20: meshd.v1.SetNode
-	(*Removal)(nil),               // 21: meshd.v1.Removal
-	(*Author)(nil),                // 22: meshd.v1.Author
+	(*Setting)(nil),               // 1: meshd.v1.Setting
+	(*ShareRequest)(nil),          // 2: meshd.v1.ShareRequest
+	(*ShareReply)(nil),            // 3: meshd.v1.ShareReply
+	(*NodeStatus)(nil),            // 4: meshd.v1.NodeStatus
+	(*PingRequest)(nil),           // 5: meshd.v1.PingRequest
+	(*PingReply)(nil),             // 6: meshd.v1.PingReply
+	(*InviteRequest)(nil),         // 7: meshd.v1.InviteRequest
+	(*InviteReply)(nil),           // 8: meshd.v1.InviteReply
+	(*ProfileList)(nil),           // 9: meshd.v1.ProfileList
+	(*AuditRequest)(nil),          // 10: meshd.v1.AuditRequest
+	(*AuditRecord)(nil),           // 11: meshd.v1.AuditRecord
+	(*AuditList)(nil),             // 12: meshd.v1.AuditList
+	(*PingReply_Result)(nil),      // 13: meshd.v1.PingReply.Result
+	(*ProfileList_Item)(nil),      // 14: meshd.v1.ProfileList.Item
+	(*Node)(nil),                  // 15: meshd.v1.Node
+	(*Member)(nil),                // 16: meshd.v1.Member
+	(*Team)(nil),                  // 17: meshd.v1.Team
+	(*timestamppb.Timestamp)(nil), // 18: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),   // 19: google.protobuf.Duration
+	(*Profile)(nil),               // 20: meshd.v1.Profile
+	(*emptypb.Empty)(nil),         // 21: google.protobuf.Empty
+	(*TeamChange)(nil),            // 22: meshd.v1.TeamChange
+	(*SetNode)(nil),               // 23: meshd.v1.SetNode
+	(*Removal)(nil),               // 24: meshd.v1.Removal
+	(*Author)(nil),                // 25: meshd.v1.Author
 }
 var file_mesh_proto_depIdxs = []int32{
-	12, // 0: meshd.v1.MeshStatus.self:type_name -> meshd.v1.Node
-	1,  // 1: meshd.v1.MeshStatus.nodes:type_name -> meshd.v1.NodeStatus
-	13, // 2: meshd.v1.MeshStatus.members:type_name -> meshd.v1.Member
-	14, // 3: meshd.v1.MeshStatus.teams:type_name -> meshd.v1.Team
-	12, // 4: meshd.v1.NodeStatus.node:type_name -> meshd.v1.Node
-	10, // 5: meshd.v1.PingReply.results:type_name -> meshd.v1.PingReply.Result
-	15, // 6: meshd.v1.InviteRequest.ttl:type_name -> google.protobuf.Duration
-	16, // 7: meshd.v1.InviteReply.expires_at:type_name -> google.protobuf.Timestamp
-	11, // 8: meshd.v1.ProfileList.items:type_name -> meshd.v1.ProfileList.Item
-	16, // 9: meshd.v1.AuditRequest.since:type_name -> google.protobuf.Timestamp
-	16, // 10: meshd.v1.AuditRecord.time:type_name -> google.protobuf.Timestamp
-	8,  // 11: meshd.v1.AuditList.items:type_name -> meshd.v1.AuditRecord
-	15, // 12: meshd.v1.PingReply.Result.round_trip:type_name -> google.protobuf.Duration
-	17, // 13: meshd.v1.ProfileList.Item.profile:type_name -> meshd.v1.Profile
-	18, // 14: meshd.v1.Mesh.Status:input_type -> google.protobuf.Empty
-	2,  // 15: meshd.v1.Mesh.Ping:input_type -> meshd.v1.PingRequest
-	4,  // 16: meshd.v1.Mesh.CreateInvite:input_type -> meshd.v1.InviteRequest
-	14, // 17: meshd.v1.Mesh.CreateTeam:input_type -> meshd.v1.Team
-	19, // 18: meshd.v1.Mesh.ChangeTeam:input_type -> meshd.v1.TeamChange
-	20, // 19: meshd.v1.Mesh.ChangeNode:input_type -> meshd.v1.SetNode
-	21, // 20: meshd.v1.Mesh.RemoveNode:input_type -> meshd.v1.Removal
-	21, // 21: meshd.v1.Mesh.RemoveMember:input_type -> meshd.v1.Removal
-	7,  // 22: meshd.v1.Mesh.Audit:input_type -> meshd.v1.AuditRequest
-	18, // 23: meshd.v1.Mesh.ListProfiles:input_type -> google.protobuf.Empty
-	17, // 24: meshd.v1.Mesh.SetProfile:input_type -> meshd.v1.Profile
-	22, // 25: meshd.v1.Mesh.SetAuthor:input_type -> meshd.v1.Author
-	14, // 26: meshd.v1.Mesh.SetTemplate:input_type -> meshd.v1.Team
-	18, // 27: meshd.v1.Mesh.Shutdown:input_type -> google.protobuf.Empty
-	0,  // 28: meshd.v1.Mesh.Status:output_type -> meshd.v1.MeshStatus
-	3,  // 29: meshd.v1.Mesh.Ping:output_type -> meshd.v1.PingReply
-	5,  // 30: meshd.v1.Mesh.CreateInvite:output_type -> meshd.v1.InviteReply
-	14, // 31: meshd.v1.Mesh.CreateTeam:output_type -> meshd.v1.Team
-	14, // 32: meshd.v1.Mesh.ChangeTeam:output_type -> meshd.v1.Team
-	12, // 33: meshd.v1.Mesh.ChangeNode:output_type -> meshd.v1.Node
-	18, // 34: meshd.v1.Mesh.RemoveNode:output_type -> google.protobuf.Empty
-	18, // 35: meshd.v1.Mesh.RemoveMember:output_type -> google.protobuf.Empty
-	9,  // 36: meshd.v1.Mesh.Audit:output_type -> meshd.v1.AuditList
-	6,  // 37: meshd.v1.Mesh.ListProfiles:output_type -> meshd.v1.ProfileList
-	17, // 38: meshd.v1.Mesh.SetProfile:output_type -> meshd.v1.Profile
-	22, // 39: meshd.v1.Mesh.SetAuthor:output_type -> meshd.v1.Author
-	14, // 40: meshd.v1.Mesh.SetTemplate:output_type -> meshd.v1.Team
-	18, // 41: meshd.v1.Mesh.Shutdown:output_type -> google.protobuf.Empty
-	28, // [28:42] is the sub-list for method output_type
-	14, // [14:28] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	15, // 0: meshd.v1.MeshStatus.self:type_name -> meshd.v1.Node
+	4,  // 1: meshd.v1.MeshStatus.nodes:type_name -> meshd.v1.NodeStatus
+	16, // 2: meshd.v1.MeshStatus.members:type_name -> meshd.v1.Member
+	17, // 3: meshd.v1.MeshStatus.teams:type_name -> meshd.v1.Team
+	1,  // 4: meshd.v1.MeshStatus.settings:type_name -> meshd.v1.Setting
+	18, // 5: meshd.v1.MeshStatus.key_expiry:type_name -> google.protobuf.Timestamp
+	15, // 6: meshd.v1.NodeStatus.node:type_name -> meshd.v1.Node
+	13, // 7: meshd.v1.PingReply.results:type_name -> meshd.v1.PingReply.Result
+	19, // 8: meshd.v1.InviteRequest.ttl:type_name -> google.protobuf.Duration
+	18, // 9: meshd.v1.InviteReply.expires_at:type_name -> google.protobuf.Timestamp
+	14, // 10: meshd.v1.ProfileList.items:type_name -> meshd.v1.ProfileList.Item
+	18, // 11: meshd.v1.AuditRequest.since:type_name -> google.protobuf.Timestamp
+	18, // 12: meshd.v1.AuditRecord.time:type_name -> google.protobuf.Timestamp
+	11, // 13: meshd.v1.AuditList.items:type_name -> meshd.v1.AuditRecord
+	19, // 14: meshd.v1.PingReply.Result.round_trip:type_name -> google.protobuf.Duration
+	19, // 15: meshd.v1.PingReply.Result.clock_ahead:type_name -> google.protobuf.Duration
+	20, // 16: meshd.v1.ProfileList.Item.profile:type_name -> meshd.v1.Profile
+	21, // 17: meshd.v1.Mesh.Status:input_type -> google.protobuf.Empty
+	5,  // 18: meshd.v1.Mesh.Ping:input_type -> meshd.v1.PingRequest
+	7,  // 19: meshd.v1.Mesh.CreateInvite:input_type -> meshd.v1.InviteRequest
+	17, // 20: meshd.v1.Mesh.CreateTeam:input_type -> meshd.v1.Team
+	22, // 21: meshd.v1.Mesh.ChangeTeam:input_type -> meshd.v1.TeamChange
+	23, // 22: meshd.v1.Mesh.ChangeNode:input_type -> meshd.v1.SetNode
+	24, // 23: meshd.v1.Mesh.RemoveNode:input_type -> meshd.v1.Removal
+	24, // 24: meshd.v1.Mesh.RemoveMember:input_type -> meshd.v1.Removal
+	10, // 25: meshd.v1.Mesh.Audit:input_type -> meshd.v1.AuditRequest
+	21, // 26: meshd.v1.Mesh.ListProfiles:input_type -> google.protobuf.Empty
+	20, // 27: meshd.v1.Mesh.SetProfile:input_type -> meshd.v1.Profile
+	25, // 28: meshd.v1.Mesh.SetAuthor:input_type -> meshd.v1.Author
+	17, // 29: meshd.v1.Mesh.SetTemplate:input_type -> meshd.v1.Team
+	2,  // 30: meshd.v1.Mesh.Share:input_type -> meshd.v1.ShareRequest
+	21, // 31: meshd.v1.Mesh.Shutdown:input_type -> google.protobuf.Empty
+	0,  // 32: meshd.v1.Mesh.Status:output_type -> meshd.v1.MeshStatus
+	6,  // 33: meshd.v1.Mesh.Ping:output_type -> meshd.v1.PingReply
+	8,  // 34: meshd.v1.Mesh.CreateInvite:output_type -> meshd.v1.InviteReply
+	17, // 35: meshd.v1.Mesh.CreateTeam:output_type -> meshd.v1.Team
+	17, // 36: meshd.v1.Mesh.ChangeTeam:output_type -> meshd.v1.Team
+	15, // 37: meshd.v1.Mesh.ChangeNode:output_type -> meshd.v1.Node
+	21, // 38: meshd.v1.Mesh.RemoveNode:output_type -> google.protobuf.Empty
+	21, // 39: meshd.v1.Mesh.RemoveMember:output_type -> google.protobuf.Empty
+	12, // 40: meshd.v1.Mesh.Audit:output_type -> meshd.v1.AuditList
+	9,  // 41: meshd.v1.Mesh.ListProfiles:output_type -> meshd.v1.ProfileList
+	20, // 42: meshd.v1.Mesh.SetProfile:output_type -> meshd.v1.Profile
+	25, // 43: meshd.v1.Mesh.SetAuthor:output_type -> meshd.v1.Author
+	17, // 44: meshd.v1.Mesh.SetTemplate:output_type -> meshd.v1.Team
+	3,  // 45: meshd.v1.Mesh.Share:output_type -> meshd.v1.ShareReply
+	21, // 46: meshd.v1.Mesh.Shutdown:output_type -> google.protobuf.Empty
+	32, // [32:47] is the sub-list for method output_type
+	17, // [17:32] is the sub-list for method input_type
+	17, // [17:17] is the sub-list for extension type_name
+	17, // [17:17] is the sub-list for extension extendee
+	0,  // [0:17] is the sub-list for field type_name
 }
 
 func init() { file_mesh_proto_init() }
@@ -1028,7 +1268,7 @@ func file_mesh_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_mesh_proto_rawDesc), len(file_mesh_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   12,
+			NumMessages:   15,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -33,6 +33,7 @@ const (
 	Mesh_SetProfile_FullMethodName   = "/meshd.v1.Mesh/SetProfile"
 	Mesh_SetAuthor_FullMethodName    = "/meshd.v1.Mesh/SetAuthor"
 	Mesh_SetTemplate_FullMethodName  = "/meshd.v1.Mesh/SetTemplate"
+	Mesh_Share_FullMethodName        = "/meshd.v1.Mesh/Share"
 	Mesh_Shutdown_FullMethodName     = "/meshd.v1.Mesh/Shutdown"
 )
 
@@ -56,6 +57,9 @@ type MeshClient interface {
 	SetProfile(ctx context.Context, in *Profile, opts ...grpc.CallOption) (*Profile, error)
 	SetAuthor(ctx context.Context, in *Author, opts ...grpc.CallOption) (*Author, error)
 	SetTemplate(ctx context.Context, in *Team, opts ...grpc.CallOption) (*Team, error)
+	// Share passes HTTP requests from the member's own machines on the tailnet to a
+	// port of this machine's loopback, for as long as the call lasts. It answers once.
+	Share(ctx context.Context, in *ShareRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ShareReply], error)
 	// Shutdown returns once the node has begun to stop.
 	Shutdown(ctx context.Context, in *emptypb.Empty, opts ...grpc.CallOption) (*emptypb.Empty, error)
 }
@@ -198,6 +202,25 @@ func (c *meshClient) SetTemplate(ctx context.Context, in *Team, opts ...grpc.Cal
 	return out, nil
 }
 
+func (c *meshClient) Share(ctx context.Context, in *ShareRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[ShareReply], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &Mesh_ServiceDesc.Streams[0], Mesh_Share_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[ShareRequest, ShareReply]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Mesh_ShareClient = grpc.ServerStreamingClient[ShareReply]
+
 func (c *meshClient) Shutdown(ctx context.Context, in *emptypb.Empty, opts ...grpc.CallOption) (*emptypb.Empty, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(emptypb.Empty)
@@ -228,6 +251,9 @@ type MeshServer interface {
 	SetProfile(context.Context, *Profile) (*Profile, error)
 	SetAuthor(context.Context, *Author) (*Author, error)
 	SetTemplate(context.Context, *Team) (*Team, error)
+	// Share passes HTTP requests from the member's own machines on the tailnet to a
+	// port of this machine's loopback, for as long as the call lasts. It answers once.
+	Share(*ShareRequest, grpc.ServerStreamingServer[ShareReply]) error
 	// Shutdown returns once the node has begun to stop.
 	Shutdown(context.Context, *emptypb.Empty) (*emptypb.Empty, error)
 	mustEmbedUnimplementedMeshServer()
@@ -278,6 +304,9 @@ func (UnimplementedMeshServer) SetAuthor(context.Context, *Author) (*Author, err
 }
 func (UnimplementedMeshServer) SetTemplate(context.Context, *Team) (*Team, error) {
 	return nil, status.Error(codes.Unimplemented, "method SetTemplate not implemented")
+}
+func (UnimplementedMeshServer) Share(*ShareRequest, grpc.ServerStreamingServer[ShareReply]) error {
+	return status.Error(codes.Unimplemented, "method Share not implemented")
 }
 func (UnimplementedMeshServer) Shutdown(context.Context, *emptypb.Empty) (*emptypb.Empty, error) {
 	return nil, status.Error(codes.Unimplemented, "method Shutdown not implemented")
@@ -537,6 +566,17 @@ func _Mesh_SetTemplate_Handler(srv interface{}, ctx context.Context, dec func(in
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Mesh_Share_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(ShareRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(MeshServer).Share(m, &grpc.GenericServerStream[ShareRequest, ShareReply]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Mesh_ShareServer = grpc.ServerStreamingServer[ShareReply]
+
 func _Mesh_Shutdown_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(emptypb.Empty)
 	if err := dec(in); err != nil {
@@ -619,6 +659,12 @@ var Mesh_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _Mesh_Shutdown_Handler,
 		},
 	},
-	Streams:  []grpc.StreamDesc{},
+	Streams: []grpc.StreamDesc{
+		{
+			StreamName:    "Share",
+			Handler:       _Mesh_Share_Handler,
+			ServerStreams: true,
+		},
+	},
 	Metadata: "mesh.proto",
 }

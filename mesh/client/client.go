@@ -44,7 +44,7 @@ func New(stateDir string) (*Client, error) {
 
 // At returns a client of the first of some sockets that answers.
 func At(sockets ...string) *Client {
-	return Over(func(ctx context.Context) (net.Conn, error) { return dial(ctx, sockets) })
+	return Over(func(ctx context.Context) (net.Conn, error) { return Dial(ctx, sockets) })
 }
 
 // Over returns a client that reaches its node by dial.
@@ -54,7 +54,8 @@ func Over(dial func(context.Context) (net.Conn, error)) *Client {
 	return c
 }
 
-func dial(ctx context.Context, sockets []string) (net.Conn, error) {
+// Dial connects to the first of some sockets that answers.
+func Dial(ctx context.Context, sockets []string) (net.Conn, error) {
 	failure := fault.New(fault.NodeNotRunning, "meshd is not running on this machine").
 		Fix("start it with `sudo meshd up -d` or `meshd join INVITE -d`, or give its --state-dir")
 	for _, socket := range sockets {

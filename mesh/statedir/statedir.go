@@ -67,7 +67,7 @@ func Sockets(path string) ([]string, error) {
 	sockets := []string{dir.Socket()}
 	if runtime.GOOS == "linux" && !Privileged() {
 		if path == "" {
-			dir = Dir(resolve(system))
+			dir = Machine()
 		}
 		sockets = append(sockets, filepath.Join(dir.systemRunDir(), socket))
 	}
@@ -78,6 +78,31 @@ func Sockets(path string) ([]string, error) {
 func (d Dir) Join(elem ...string) string {
 	return filepath.Join(append([]string{string(d)}, elem...)...)
 }
+
+// Has reports whether something is inside the directory.
+func (d Dir) Has(name string) bool {
+	_, err := os.Stat(d.Join(name))
+	return err == nil
+}
+
+// The files by which a node that is not running can be told apart.
+const (
+	// ViewFile holds a device's copy of the mesh's directory, and what a host has learnt other than through Raft.
+	ViewFile = "view"
+	RaftDir  = "raft"
+	HostDir  = "host"
+	// RemovedFile marks a node that the mesh has gone on without.
+	RemovedFile = "removed"
+)
+
+// IsMember reports whether the directory is that of a node which has joined or founded a mesh.
+func (d Dir) IsMember() bool { return (d.Has(ViewFile) || d.Has(RaftDir)) && !d.Has(RemovedFile) }
+
+// IsDevice reports whether it has joined one as a device.
+func (d Dir) IsDevice() bool { return d.IsMember() && !d.Has(RaftDir) }
+
+// Machine is the directory of the node that root runs by default.
+func Machine() Dir { return Dir(resolve(system)) }
 
 // Key is a short name that tells this directory's node from others on the machine.
 func (d Dir) Key() string {

@@ -161,6 +161,15 @@ func (n *Network) Self(ctx context.Context) (Person, error) {
 	return n.WhoIs(ctx, ip.String())
 }
 
+// KeyExpiry is when this machine has to log in again, or nil.
+func (n *Network) KeyExpiry(ctx context.Context) *time.Time {
+	status, err := n.client.StatusWithoutPeers(ctx)
+	if err != nil || status.Self == nil {
+		return nil
+	}
+	return status.Self.KeyExpiry
+}
+
 // Resolve turns NAME:PORT into the address of that machine on the tailnet, and of no other.
 func (n *Network) Resolve(ctx context.Context, addr string) (string, error) {
 	name, port, err := net.SplitHostPort(addr)

@@ -10,8 +10,10 @@ import (
 	"net"
 	"net/url"
 	"os"
+	"reflect"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/tailscale/hujson"
@@ -25,7 +27,8 @@ import (
 )
 
 const (
-	file = "config.json"
+	// File holds the settings.
+	File = "config.json"
 	// DefaultPort is where hosts listen, on the machine's network or the tailnet.
 	DefaultPort = "7420"
 )
@@ -48,6 +51,8 @@ type Config struct {
 	MaxRuns         int      `json:"max_runs,omitempty"`
 	HoldTTL         Duration `json:"hold_ttl,omitempty"`
 	HoldIdle        Duration `json:"hold_idle,omitempty"`
+	// Metrics is where Prometheus can fetch them. With none they are not collected.
+	Metrics string `json:"metrics,omitempty"`
 	// Operator is the user, besides root, who may use the node's socket.
 	Operator int `json:"operator_uid,omitempty"`
 }
@@ -66,7 +71,7 @@ func (d *Duration) UnmarshalText(text []byte) error {
 }
 
 func read(dir statedir.Dir) (*hujson.Value, error) {
-	data, err := os.ReadFile(dir.Join(file))
+	data, err := os.ReadFile(dir.Join(File))
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
@@ -81,7 +86,7 @@ func unreadable(dir statedir.Dir, err error) error {
 	if err == nil {
 		return nil
 	}
-	return fault.New(fault.Setup, "cannot read %s: %v", dir.Join(file), err).Fix("correct it; docs/configuration.md lists its keys")
+	return fault.New(fault.Setup, "cannot read %s: %v", dir.Join(File), err).Fix("correct it; docs/configuration.md lists its keys")
 }
 
 // Load reads the settings: JSON, in which comments and trailing commas are allowed.
@@ -109,7 +114,7 @@ func Save(dir statedir.Dir, c Config) error {
 		Value json.RawMessage `json:"value,omitempty"`
 	}
 	var patch []operation
-	before, after := fields(old), fields(c)
+	before, after := old.Fields(), c.Fields()
 	for key, value := range after {
 		if !bytes.Equal(before[key], value) {
 			patch = append(patch, operation{"add", "/" + key, value})
@@ -130,10 +135,19 @@ func Save(dir statedir.Dir, c Config) error {
 		return err
 	}
 	parsed.Format()
-	return atomicfile.WriteFile(dir.Join(file), parsed.Pack(), 0o600)
+	return atomicfile.WriteFile(dir.Join(File), parsed.Pack(), 0o600)
 }
 
-func fields(c Config) (byKey map[string]json.RawMessage) {
+// Keys lists the file's keys.
+func Keys() (keys []string) {
+	for field := range reflect.TypeFor[Config]().Fields() {
+		keys = append(keys, strings.TrimSuffix(field.Tag.Get("json"), ",omitempty"))
+	}
+	return keys
+}
+
+// Fields returns the settings that are set, by their keys in the file.
+func (c Config) Fields() (byKey map[string]json.RawMessage) {
 	// Neither can fail on a Config.
 	data, _ := json.Marshal(c) //nolint:errchkjson
 	_ = json.Unmarshal(data, &byKey)
@@ -142,7 +156,7 @@ func fields(c Config) (byKey map[string]json.RawMessage) {
 
 // Check refuses settings that cannot work.
 func (c Config) Check() error {
-	for _, addr := range []string{c.Listen, c.DomainListen} {
+	for _, addr := range []string{c.Listen, c.DomainListen, c.Metrics} {
 		_, port, err := net.SplitHostPort(addr)
 		if n, portErr := strconv.ParseUint(port, 10, 16); addr != "" && (err != nil || portErr != nil || n == 0) {
 			return fault.New(fault.Invalid, "%q is not an address to listen on", addr).Fix("write HOST:PORT, such as 0.0.0.0:%s", DefaultPort)

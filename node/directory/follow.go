@@ -21,19 +21,17 @@ import (
 const (
 	// pulse is how often a host tells its followers that it is there.
 	pulse = 750 * time.Millisecond
-	// ViewFile holds a device's copy, and what a host has learnt other than through Raft.
-	ViewFile = "view"
 )
 
 // LoadView brings the state up to the stored view, and reports whether there is one.
 func LoadView(dir statedir.Dir, s *state.State) (bool, error) {
-	data, err := os.ReadFile(dir.Join(ViewFile))
+	data, err := os.ReadFile(dir.Join(statedir.ViewFile))
 	if errors.Is(err, fs.ErrNotExist) {
 		return false, nil
 	}
 	view := &api.View{}
 	if err := errors.Join(err, proto.Unmarshal(data, view)); err != nil {
-		return false, fault.New(fault.Setup, "cannot read %s: %v", dir.Join(ViewFile), err).Fix("restore it from a backup")
+		return false, fault.New(fault.Setup, "cannot read %s: %v", dir.Join(statedir.ViewFile), err).Fix("restore it from a backup")
 	}
 	s.Adopt(view)
 	return true, nil
@@ -45,7 +43,7 @@ func SaveView(dir statedir.Dir, view *api.View) error {
 	if err != nil {
 		return err
 	}
-	return atomicfile.WriteFile(dir.Join(ViewFile), data, 0o600)
+	return atomicfile.WriteFile(dir.Join(statedir.ViewFile), data, 0o600)
 }
 
 // Follow keeps the local copy fresh until ctx ends. A device follows a host all

@@ -8,6 +8,7 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/types/known/emptypb"
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/meshd-project/meshd/mesh/api"
 	"github.com/meshd-project/meshd/mesh/api/fault"
@@ -19,6 +20,8 @@ import (
 type PeerService struct {
 	api.UnimplementedPeerServer
 	Directory *Directory
+	// Now is the wall clock.
+	Now func() time.Time
 }
 
 // Propose implements api.PeerServer.
@@ -38,6 +41,7 @@ func (s PeerService) Report(ctx context.Context, w *api.Whereabouts) (*api.PeerR
 	links.Hear(&api.Whereabouts{Id: caller.From(ctx).ID, Addrs: w.GetAddrs()})
 	report := s.Directory.Replica.Progress()
 	report.Connected, report.Hosts, report.Quorum = links.Host.Connected(), links.Whereabouts(), s.Directory.Quorum()
+	report.Now = timestamppb.New(s.Now())
 	return report, nil
 }
 

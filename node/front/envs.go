@@ -67,6 +67,7 @@ func (e *envs) inspect(ctx context.Context, limit time.Duration, all ...*api.Env
 		for _, item := range list.GetItems() {
 			if s := ours[item.GetEnv().GetId()]; s != nil && s.GetEnv().GetDeletedAt() == nil && item.GetState() != api.EnvState_ENV_STATE_UNSPECIFIED {
 				s.State, s.Detail, s.LastActive = item.GetState(), item.GetDetail(), item.GetLastActive()
+				s.MemoryBytes, s.CpuTime = item.GetMemoryBytes(), item.GetCpuTime()
 			}
 		}
 	})

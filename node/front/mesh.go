@@ -18,6 +18,7 @@ import (
 	"github.com/meshd-project/meshd/mesh/api"
 	"github.com/meshd-project/meshd/mesh/api/fault"
 	"github.com/meshd-project/meshd/mesh/invite"
+	"github.com/meshd-project/meshd/mesh/tailnet"
 	"github.com/meshd-project/meshd/node/config"
 	"github.com/meshd-project/meshd/node/directory"
 	"github.com/meshd-project/meshd/node/holds"
@@ -31,10 +32,20 @@ const (
 	invitedHosts = 3
 )
 
-// Register registers the services. Shutdown begins to stop the node.
-func Register(services grpc.ServiceRegistrar, keeper *holds.Keeper, settings config.Config, shutdown func()) {
+// Self is what the services need to know of their node.
+type Self struct {
+	Config   config.Config
+	Settings []*api.Setting
+	// Tailnet is nil on plain TCP.
+	Tailnet *tailnet.Network
+	// Shutdown begins to stop the node.
+	Shutdown func()
+}
+
+// Register registers the services.
+func Register(services grpc.ServiceRegistrar, keeper *holds.Keeper, self Self) {
 	d := keeper.Directory
-	api.RegisterMeshServer(services, &mesh{dir: d, settings: settings, shutdown: shutdown})
+	api.RegisterMeshServer(services, &mesh{dir: d, self: self})
 	api.RegisterEnvsServer(services, &envs{dir: d})
 	api.RegisterRunsServer(services, runs{dir: d})
 	api.RegisterPoliciesServer(services, &policies{dir: d})
@@ -54,9 +65,8 @@ func askEach(ctx context.Context, limit time.Duration, hosts []*api.Node, ask fu
 
 type mesh struct {
 	api.UnimplementedMeshServer
-	dir      *directory.Directory
-	settings config.Config
-	shutdown func()
+	dir  *directory.Directory
+	self Self
 }
 
 func (m *mesh) Status(ctx context.Context, _ *emptypb.Empty) (*api.MeshStatus, error) {
@@ -74,7 +84,13 @@ func (m *mesh) Status(ctx context.Context, _ *emptypb.Empty) (*api.MeshStatus, e
 	}
 	status := &api.MeshStatus{
 		MeshId: roster.GetMeshId(), Self: d.Self(), Members: roster.GetMembers(), Teams: roster.GetTeams(),
-		Tailnet: m.settings.Tailnet, Stale: !fresh, Tolerance: int32(directory.Tolerance(quorum, online)),
+		Tailnet: m.self.Config.Tailnet, Stale: !fresh, Tolerance: int32(directory.Tolerance(quorum, online)),
+		Settings: m.self.Settings, Version: api.Version,
+	}
+	if m.self.Tailnet != nil {
+		if expiry := m.self.Tailnet.KeyExpiry(ctx); expiry != nil {
+			status.KeyExpiry = timestamppb.New(*expiry)
+		}
 	}
 	for _, node := range roster.GetNodes() {
 		id := node.GetId()
@@ -100,8 +116,10 @@ func (m *mesh) Ping(ctx context.Context, r *api.PingRequest) (*api.PingReply, er
 	askEach(ctx, askTime, hosts, func(ctx context.Context, i int, host *api.Node) {
 		reply.Results[i] = &api.PingReply_Result{Node: host.GetName()}
 		began := time.Now()
-		if _, err := m.dir.Links.Report(ctx, host.GetId()); err == nil {
-			reply.Results[i].RoundTrip = durationpb.New(time.Since(began))
+		if report, err := m.dir.Links.Report(ctx, host.GetId()); err == nil {
+			took, result := time.Since(began), reply.GetResults()[i]
+			result.RoundTrip, result.Connected = durationpb.New(took), report.GetConnected()
+			result.ClockAhead = durationpb.New(report.GetNow().AsTime().Sub(began.Add(took / 2)))
 		}
 	})
 	return reply, nil
@@ -113,10 +131,10 @@ func (m *mesh) CreateInvite(ctx context.Context, r *api.InviteRequest) (*api.Inv
 	if ttl < 0 || ttl > state.MaxInviteTTL {
 		return nil, fault.New(fault.Invalid, "an invite cannot last %s", ttl).Fix("give --ttl up to 720h")
 	}
-	if r.GetLogin() != "" && !m.settings.Tailnet {
+	if r.GetLogin() != "" && !m.self.Config.Tailnet {
 		return nil, fault.New(fault.Invalid, "this mesh is not on a tailnet, so it cannot check a login").Fix("leave out --login")
 	}
-	token := &api.InviteToken{Secret: invite.NewSecret(), Tailnet: m.settings.Tailnet, LoginServer: m.settings.LoginServer, Host: r.GetHost()}
+	token := &api.InviteToken{Secret: invite.NewSecret(), Tailnet: m.self.Config.Tailnet, LoginServer: m.self.Config.LoginServer, Host: r.GetHost()}
 	entry := &api.Invite{
 		Hash: invite.Hash(token.GetSecret()), Member: cmp.Or(r.GetMember(), m.dir.Self().GetMember()), Login: r.GetLogin(),
 		Admin: r.GetAdmin(), Host: r.GetHost(), Team: r.GetTeam(), ExpiresAt: timestamppb.New(time.Now().Add(ttl)),
@@ -197,7 +215,7 @@ func (m *mesh) SetProfile(ctx context.Context, p *api.Profile) (*api.Profile, er
 }
 
 func (m *mesh) Shutdown(context.Context, *emptypb.Empty) (*emptypb.Empty, error) {
-	m.shutdown()
+	m.self.Shutdown()
 	return &emptypb.Empty{}, nil
 }
 

@@ -148,7 +148,9 @@ func (s hostingService) Inspect(ctx context.Context, r *api.InspectRequest) (*ap
 				return nil, err
 			}
 		}
-		list.Items = append(list.Items, h.status(w))
+		status := h.status(w)
+		status.MemoryBytes, status.CpuTime = w.Use()
+		list.Items = append(list.Items, status)
 	}
 	return list, nil
 }

@@ -21,6 +21,7 @@ import (
 	"github.com/meshd-project/meshd/mesh/tailnet"
 	"github.com/meshd-project/meshd/node/config"
 	"github.com/meshd-project/meshd/node/directory"
+	"github.com/meshd-project/meshd/node/idle"
 )
 
 const (
@@ -40,6 +41,7 @@ type Options struct {
 	Config config.Config
 	// Tailnet is nil on plain TCP.
 	Tailnet *tailnet.Network
+	Clients *idle.Timer
 }
 
 // Edge is one node's ways in.
@@ -96,7 +98,7 @@ func (e *Edge) serve(l net.Listener, find func(*http.Request) (*visit, error)) *
 	}
 	go func() {
 		defer context.AfterFunc(e.ctx, func() { _ = server.Close() })()
-		_ = server.Serve(l)
+		_ = server.Serve(e.Clients.Watch(l))
 	}()
 	return server
 }

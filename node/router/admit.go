@@ -148,7 +148,7 @@ func (r *Router) serve(ctx context.Context, c call, who caller.Caller, stream gr
 	serve := func(grpc.ClientConnInterface) error {
 		handle := r.handlers[c.Name]
 		if handle == nil {
-			return unsupported(c.Name)
+			return r.unsupported(c.Name)
 		}
 		return handle(api.WithContext(ctx, stream))
 	}

@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"runtime"
 	"runtime/debug"
+	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/peer"
@@ -42,6 +43,8 @@ type Router struct {
 	// Host and Audit are nil on a device.
 	Host  Host
 	Audit func(*api.AuditRecord)
+	// Observe, if set, is told of each call that has ended.
+	Observe func(method string, took time.Duration, err error)
 
 	handlers map[string]func(grpc.ServerStream) error
 }
@@ -67,12 +70,12 @@ func (r *Router) RegisterService(desc *grpc.ServiceDesc, service any) {
 
 // ForClients returns the server for the node's own socket.
 func (r *Router) ForClients() *grpc.Server {
-	return server(r.route, grpc.StatsHandler(sessions{r.Holds}))
+	return r.server(r.route, grpc.StatsHandler(sessions{r.Holds}))
 }
 
 // ForPeers returns the server for streams from other nodes.
 func (r *Router) ForPeers() *grpc.Server {
-	return server(func(m *api.Method, stream grpc.ServerStream) error {
+	return r.server(func(m *api.Method, stream grpc.ServerStream) error {
 		from, _ := peer.FromContext(stream.Context())
 		addr, _ := from.Addr.(p2p.Addr)
 		return r.admit(stream.Context(), call{Method: m, from: addr.ID}, stream)
@@ -81,12 +84,12 @@ func (r *Router) ForPeers() *grpc.Server {
 
 // ForSelf returns the server for the node's calls to itself.
 func (r *Router) ForSelf() *grpc.Server {
-	return server(func(m *api.Method, stream grpc.ServerStream) error {
+	return r.server(func(m *api.Method, stream grpc.ServerStream) error {
 		return r.admit(stream.Context(), call{Method: m, from: r.Directory.Links.Self}, stream)
 	})
 }
 
-func server(handle func(*api.Method, grpc.ServerStream) error, more ...grpc.ServerOption) *grpc.Server {
+func (r *Router) server(handle func(*api.Method, grpc.ServerStream) error, more ...grpc.ServerOption) *grpc.Server {
 	handler := func(_ any, stream grpc.ServerStream) (err error) {
 		name, _ := grpc.MethodFromServerStream(stream)
 		defer func() {
@@ -97,7 +100,10 @@ func server(handle func(*api.Method, grpc.ServerStream) error, more ...grpc.Serv
 		}()
 		m, ok := api.Lookup(name)
 		if !ok {
-			return unsupported(name)
+			return r.unsupported(name)
+		}
+		if r.Observe != nil {
+			defer func(began time.Time) { r.Observe(name, time.Since(began), err) }(time.Now())
 		}
 		return fault.Wrap(handle(m, stream))
 	}
@@ -105,8 +111,8 @@ func server(handle func(*api.Method, grpc.ServerStream) error, more ...grpc.Serv
 		grpc.MaxConcurrentStreams(maxCalls), grpc.NumStreamWorkers(uint32(runtime.GOMAXPROCS(0))), grpc.WaitForHandlers(true))...)...)
 }
 
-func unsupported(method string) error {
-	return fault.New(fault.Unsupported, "this node (version %s) does not serve %.100s", api.Version, method).Fix("upgrade meshd on it")
+func (r *Router) unsupported(method string) error {
+	return fault.New(fault.Unsupported, "%s has version %s, which does not serve %.100s", r.Directory.Self().GetName(), api.Version, method).Fix("upgrade meshd on that machine, and restart it")
 }
 
 // sessions gives each client connection a session, and ends it with the connection.

@@ -12,6 +12,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -34,11 +35,17 @@ var Unified = sync.OnceValue(func() bool { return isV2(mountPoint) })
 
 // Check says whether this machine can host workspaces.
 func Check() error {
-	if Unified() || isV2(string(Path("").V2())) {
-		return nil
+	if !isV2(string(Path("").V2())) {
+		return fault.New(fault.Setup, "no cgroup v2 hierarchy is mounted").
+			Fix("boot with systemd.unified_cgroup_hierarchy=1, or mount cgroup2 on %s/unified", mountPoint)
 	}
-	return fault.New(fault.Setup, "no cgroup v2 hierarchy is mounted").
-		Fix("boot with systemd.unified_cgroup_hierarchy=1, or mount cgroup2 on %s/unified", mountPoint)
+	enabled, _ := os.ReadFile(Path("").V2().file("cgroup.controllers"))
+	for _, controller := range []string{"cpu", "memory", "pids"} {
+		if _, err := os.Stat(string(Path("").in(controller))); err != nil || Unified() && !slices.Contains(strings.Fields(string(enabled)), controller) {
+			return fault.New(fault.Setup, "the %s controller is off, so limits would not be enforced", controller).Fix("boot with cgroup_enable=%s", controller)
+		}
+	}
+	return nil
 }
 
 // Dir is a cgroup's directory.

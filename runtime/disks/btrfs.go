@@ -4,7 +4,9 @@ package disks
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -35,7 +37,7 @@ func checkBtrfs(root string) error {
 	// Opening these loads their modules.
 	for _, device := range []string{"/dev/btrfs-control", "/dev/loop-control"} {
 		f, err := os.Open(device)
-		if err != nil {
+		if err != nil && !errors.Is(err, fs.ErrPermission) {
 			return fault.New(fault.Setup, "this kernel lacks btrfs or loop devices: %v", err).Fix("use --storage dir")
 		}
 		_ = f.Close()

@@ -13,6 +13,7 @@ import (
 	"path/filepath"
 	"strings"
 
+	"github.com/dustin/go-humanize"
 	"github.com/google/renameio/v2"
 	"golang.org/x/sys/unix"
 
@@ -163,4 +164,31 @@ func run(program string, args ...string) (string, error) {
 		return "", fault.New(fault.IO, "%s %s: %v: %s", program, strings.Join(args, " "), err, strings.TrimSpace(string(out)))
 	}
 	return string(out), nil
+}
+
+// Checks examines the storage under dir, or what it would be.
+func Checks(dir string) []fault.Finding {
+	settled, _ := os.ReadFile(filepath.Join(dir, "storage"))
+	for statfs(dir).Blocks == 0 && dir != "/" {
+		dir = filepath.Dir(dir)
+	}
+	storage := fault.Found("storage", "btrfs can be used", checkBtrfs(dir))
+	switch kind := strings.TrimSpace(string(settled)); {
+	case kind == Dir:
+		storage = fault.Found("storage", "", fault.New(fault.Setup, "plain directories, so checkpoints are copies and quotas are checked only now and then").
+			Fix("for btrfs, drain this host and join it again with btrfs-progs installed")).Warning()
+	case kind == "":
+		storage = storage.Warning()
+	case storage.Status == fault.OK:
+		storage.Detail = Btrfs
+	}
+	room := humanize.IBytes(uint64(free(dir))) + " free on " + dir
+	space := fault.Found("space", room, nil)
+	if free(dir) < hostReserve+headroom {
+		space = fault.Found("space", "", fault.New(fault.DiskFull, "only %s", room).Fix("free some, as with `meshctl env delete --purge` or `meshctl image remove`"))
+	}
+	if free(dir) > hostReserve+minPool {
+		space = space.Warning()
+	}
+	return []fault.Finding{storage, space}
 }

@@ -13,11 +13,13 @@ import (
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"strings"
 	"sync"
 	"syscall"
 	"time"
 
 	containerd "github.com/containerd/containerd/v2/client"
+	"github.com/containerd/containerd/v2/pkg/kernelversion"
 	"github.com/containerd/containerd/v2/pkg/namespaces"
 	"github.com/containerd/containerd/v2/plugins/snapshots/overlay/overlayutils"
 	"github.com/google/renameio/v2"
@@ -59,17 +61,31 @@ type Engine struct {
 
 type programs struct{ self, shim, guest, runc string }
 
-// Check says whether this machine has what an engine needs.
-func Check() error {
-	_, err := findPrograms()
-	if err != nil {
-		return err
+// Checks examines whether this machine has what an engine needs.
+func Checks() []fault.Finding {
+	found, err := findPrograms()
+	release, kernelErr := checkKernel()
+	return []fault.Finding{
+		fault.Found("programs", found.runc+", meshd-shim and meshd-guest", err), fault.Found("kernel", release, kernelErr),
+		fault.Found("cgroups", map[bool]string{true: "v2", false: "v1, with a v2 hierarchy"}[cgroup.Unified()], cgroup.Check()),
 	}
-	if ok, _ := overlayutils.SupportsIDMappedMounts(); !ok {
-		return fault.New(fault.Setup, "this kernel cannot mount id-mapped overlays, which workspaces need").
+}
+
+func checkKernel() (release string, _ error) {
+	text, _ := os.ReadFile("/proc/sys/kernel/osrelease")
+	// Only root can try a mount.
+	supported, _ := kernelversion.GreaterEqualThan(kernelversion.KernelVersion{Kernel: 5, Major: 19})
+	if os.Geteuid() == 0 {
+		supported, _ = overlayutils.SupportsIDMappedMounts()
+	}
+	if allowed, _ := os.ReadFile("/proc/sys/user/max_user_namespaces"); len(allowed) == 0 || string(allowed) == "0\n" {
+		return "", fault.New(fault.Setup, "user namespaces are off").Fix("run `sudo sysctl user.max_user_namespaces=65536`")
+	}
+	if !supported {
+		return "", fault.New(fault.Setup, "this kernel cannot mount id-mapped overlays, which workspaces need").
 			Fix("use Linux 5.19 or later, or join with --device")
 	}
-	return cgroup.Check()
+	return "Linux " + strings.TrimSpace(string(text)) + ", with user namespaces and id-mapped overlays", nil
 }
 
 func findPrograms() (p programs, err error) {

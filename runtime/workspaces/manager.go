@@ -6,7 +6,6 @@
 package workspaces
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -63,14 +62,18 @@ type Manager struct {
 	all map[string]*Workspace
 }
 
-// Check says whether a host could run with these options, and changes nothing.
-func Check(o Options) error {
+// Checks examines whether a host could run with these options, and changes nothing.
+func Checks(o Options) []fault.Finding {
+	findings := append(engine.Checks(), fault.Found("tun", "there", gateway.Check()))
 	if strings.ContainsAny(o.Dir, `,:\"`) {
-		return fault.New(fault.Setup, `the state directory's path has one of , : \ " in it, which a mount cannot take`).
-			Fix("choose another --state-dir")
+		return append(findings, fault.Found("path", "", fault.New(fault.Setup, `the state directory's path has one of , : \ " in it, which a mount cannot take`).
+			Fix("choose another --state-dir")))
 	}
-	return cmp.Or(engine.Check(), gateway.Check())
+	return findings
 }
+
+// Check is the first failure of Checks.
+func Check(o Options) error { return fault.FirstFailure(Checks(o)) }
 
 // Open starts containerd and takes over whatever an earlier run left running.
 func Open(o Options) (_ *Manager, err error) {

@@ -29,9 +29,17 @@ func (w *Workspace) Stats() (_ *api.EnvStats, err error) {
 	if b == nil {
 		return stats, nil
 	}
-	stats.MemoryBytes, stats.Tasks, stats.CpuTime = b.Cgroup.Memory(), b.Cgroup.Tasks(), durationpb.New(b.Cgroup.CPUTime())
-	stats.Processes = w.Processes()
+	stats.MemoryBytes, stats.CpuTime = w.Use()
+	stats.Tasks, stats.Processes = b.Cgroup.Tasks(), w.Processes()
 	return stats, nil
+}
+
+// Use is the part of Stats that is cheap to measure.
+func (w *Workspace) Use() (memory int64, cpu *durationpb.Duration) {
+	if b := w.current(); b != nil {
+		return b.Cgroup.Memory(), durationpb.New(b.Cgroup.CPUTime())
+	}
+	return 0, nil
 }
 
 // Processes lists the largest by resident memory.

@@ -7,8 +7,11 @@ import (
 	"context"
 	"errors"
 	"flag"
+	"fmt"
 	"io"
 	"os"
+	"os/exec"
+	"path/filepath"
 	"slices"
 	"strings"
 	"time"
@@ -32,6 +35,17 @@ type Command struct {
 	Hidden  bool
 	Run     func(*Call) (Result, error)
 	Sub     []*Command
+	// Values, on the root, lists what may stand for a placeholder such as ENV, for completion.
+	Values func(stateDir, placeholder string) []string
+}
+
+func (c *Command) visible() (names []string) {
+	for _, sub := range c.Sub {
+		if !sub.Hidden {
+			names = append(names, sub.Name)
+		}
+	}
+	return names
 }
 
 // Call is one run of a command.
@@ -39,7 +53,9 @@ type Call struct {
 	*cli.Context
 	*Output
 	// Dashed is true if the arguments came after `--`.
-	Dashed bool
+	Dashed   bool
+	line     *commandLine
+	stateDir string
 }
 
 // Ctx is the call's context.
@@ -48,8 +64,40 @@ func (c *Call) Ctx() context.Context { return c.Context.Context }
 // Arg returns a positional argument, or the empty string.
 func (c *Call) Arg(n int) string { return c.Args().Get(n) }
 
-// StateDir is the value of --state-dir.
-func (c *Call) StateDir() string { return c.String("state-dir") }
+// StateDir is the directory that --state-dir or the context gives. It is empty for the default one.
+func (c *Call) StateDir() string { return c.stateDir }
+
+// Source says where a flag's value has come from, or is empty if it was not given.
+func (c *Call) Source(name string) string {
+	for _, f := range describeFlags(c.Command.Flags) {
+		switch {
+		case f.Name != name || !c.IsSet(name):
+		case len(f.Variables) == 0 || slices.ContainsFunc(c.line.flags, func(given string) bool {
+			given, _, _ = strings.Cut(strings.TrimLeft(given, "-"), "=")
+			return given == name || slices.Contains(f.Aliases, given)
+		}):
+			return "--" + name
+		default:
+			return "$" + f.Variables[0]
+		}
+	}
+	return ""
+}
+
+// Beside is the path of another of the project's programs, which are installed together.
+func Beside(program string) (string, error) {
+	self, err := os.Executable()
+	if err == nil {
+		self, err = filepath.EvalSymlinks(self)
+	}
+	if err == nil {
+		self, err = exec.LookPath(filepath.Join(filepath.Dir(self), program))
+	}
+	if err != nil {
+		return "", fault.New(fault.Setup, "%s is not installed beside this program: %v", program, err).Fix("install them together")
+	}
+	return self, nil
+}
 
 // Optional returns a flag's value, or nil if it was not given.
 func Optional[T any](c *Call, name string, get func(string) T) *T {
@@ -64,11 +112,18 @@ func globalFlags() []cli.Flag {
 		&cli.StringFlag{Name: "output", Aliases: []string{"o"}, Usage: "print `FORMAT`: text, json or ndjson"},
 		&cli.StringFlag{Name: "jq", Usage: "filter the JSON output with `EXPR`, printing strings bare"},
 		&cli.StringFlag{Name: "state-dir", EnvVars: []string{statedir.EnvVar}, Usage: "the node's state is in `DIR`"},
+		&cli.StringFlag{Name: "context", EnvVars: []string{statedir.ContextVar}, Usage: "use the node of `CONTEXT`, instead of the current one's"},
 	}
 }
 
 // Main runs the program, and returns its exit code.
 func Main(root *Command, args []string) int {
+	if last := len(args) - 1; last >= 2 && args[1] == completeWord {
+		for _, candidate := range complete(root, args[2:last], strings.TrimPrefix(args[last], "+")) {
+			fmt.Println(candidate)
+		}
+		return 0
+	}
 	out := &Output{Stdout: os.Stdout, Stderr: os.Stderr, program: root.Name, began: time.Now()}
 	line := parse(root, args[1:])
 	out.command = strings.Join(line.path, ".")
@@ -79,7 +134,10 @@ func Main(root *Command, args []string) int {
 			Name: root.Name, Usage: root.Usage, Description: example(root), Version: api.Version, Flags: globalFlags(),
 			DisableSliceFlagSeparator: true, ExitErrHandler: func(*cli.Context, error) {}, OnUsageError: usageError,
 			Commands: convert(root.Sub, func(c *Command, ctx *cli.Context) (err error) {
-				result, err = c.Run(&Call{Context: ctx, Output: out, Dashed: line.dashed})
+				call := &Call{Context: ctx, Output: out, Dashed: line.dashed, line: line}
+				if call.stateDir, err = statedir.Choose(ctx.String("state-dir"), ctx.String("context")); err == nil {
+					result, err = c.Run(call)
+				}
 				return err
 			}),
 		}
@@ -91,8 +149,8 @@ func Main(root *Command, args []string) int {
 }
 
 func example(c *Command) string {
-	if c.Example == "" {
-		return ""
+	if c.Example == "" && len(c.Sub) > 0 {
+		return example(c.Sub[0])
 	}
 	return "Example:\n  " + strings.ReplaceAll(c.Example, "\n", "\n  ")
 }
@@ -154,7 +212,7 @@ func parse(root *Command, args []string) *commandLine {
 			later = append(later, "--help")
 		case isFlag(arg):
 			later = append(later, arg)
-			if slices.Contains([]string{"o", "output", "jq", "state-dir", "e", "env"}, strings.TrimLeft(arg, "-")) && i+1 < len(args) {
+			if slices.Contains([]string{"o", "output", "jq", "state-dir", "context", "e", "env"}, strings.TrimLeft(arg, "-")) && i+1 < len(args) {
 				i++
 				later = append(later, args[i])
 			}
@@ -176,17 +234,13 @@ func (l *commandLine) name(root *Command) string {
 }
 
 func (l *commandLine) descend(root *Command, word string) {
-	var known []string
 	for _, sub := range l.command.Sub {
 		if sub.Name == word {
 			l.command, l.path = sub, append(l.path, word)
 			return
 		}
-		if !sub.Hidden {
-			known = append(known, sub.Name)
-		}
 	}
-	l.err = fault.Unknown(fault.Usage, "command", word, known, "see `"+l.name(root)+" --help`")
+	l.err = fault.Unknown(fault.Usage, "command", word, l.command.visible(), "see `"+l.name(root)+" --help`")
 	l.command = &Command{}
 }
 

@@ -9,7 +9,6 @@ import (
 	"strconv"
 	"strings"
 	"sync"
-	"text/tabwriter"
 	"time"
 	"unicode"
 
@@ -37,38 +36,6 @@ type Result struct {
 // Say returns a result with one line of text.
 func Say(data any, format string, args ...any) Result {
 	return Result{data, Clean(fmt.Sprintf(format, args...)) + "\n"}
-}
-
-// List is the Data of a command that lists.
-type List[T any] struct{ Items []T }
-
-// Table returns a list, with a row of text for each item, or empty if there are none.
-func Table[T any](items []T, empty, header string, row func(T) []string) Result {
-	if len(items) == 0 {
-		return Say(List[T]{[]T{}}, "%s", empty)
-	}
-	rows := [][]string{strings.Fields(header)}
-	for _, item := range items {
-		rows = append(rows, row(item))
-	}
-	return Result{List[T]{items}, Columns(rows...)}
-}
-
-// Columns lines cells up.
-func Columns(rows ...[]string) string {
-	var aligned, text strings.Builder
-	w := tabwriter.NewWriter(&aligned, 0, 0, 2, ' ', 0)
-	for _, cells := range rows {
-		for _, cell := range cells {
-			fmt.Fprint(w, Clean(cell), "\t")
-		}
-		fmt.Fprintln(w)
-	}
-	_ = w.Flush()
-	for line := range strings.Lines(aligned.String()) {
-		text.WriteString(strings.TrimRight(line, " \n") + "\n")
-	}
-	return text.String()
 }
 
 // Clean spells out control characters, so that text from a workspace or
@@ -194,6 +161,15 @@ type envelope struct {
 	Failure  *Failure
 	Warnings []string
 	Meta     meta
+}
+
+// Started says that a command which goes on until it is stopped is now serving.
+func (o *Output) Started(r Result) error {
+	if o.StreamJSON(); o.format != Text {
+		return o.Event("started", r.Data)
+	}
+	_, err := io.WriteString(o.Stdout, r.Text)
+	return err
 }
 
 // Event prints one line of ndjson output.

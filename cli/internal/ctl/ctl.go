@@ -3,7 +3,6 @@ package ctl
 
 import (
 	"context"
-	"errors"
 	"os"
 	"os/signal"
 	"slices"
@@ -16,8 +15,6 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/meshd-project/meshd/cli/internal/app"
-	"github.com/meshd-project/meshd/mcp"
-	"github.com/meshd-project/meshd/mesh/api/fault"
 	"github.com/meshd-project/meshd/mesh/client"
 )
 
@@ -29,18 +26,16 @@ type (
 
 // Root returns the command tree.
 func Root() *command {
-	return &command{
-		Name: "meshctl", Usage: "work with the workspaces of a meshd mesh",
+	root := &command{
+		Name: "meshctl", Usage: "work with the workspaces of a meshd mesh", Values: completions,
 		Example: "meshctl env create api\nmeshctl exec 'python3 --version'",
-		Sub: slices.Concat(
-			envCommands(), execCommands(), terminalCommands(), fileCommands(), leaseCommands(), imageCommands(),
-			projectCommands(), previewCommands(), sshCommands(), []*command{egressCommand(), secretCommand(), agentCommand(), browserCommand()}, meshCommands(), peopleCommands(),
-			[]*command{{
-				Name: "mcp", Usage: "serve the MCP tools to an agent on stdin and stdout",
-				Example: "claude mcp add meshd -- meshctl mcp", Flags: flags{envFlag()}, Run: online(serveMCP),
-			}},
-		),
 	}
+	root.Sub = slices.Concat(
+		envCommands(), execCommands(), terminalCommands(), fileCommands(), leaseCommands(), imageCommands(),
+		projectCommands(), previewCommands(), sshCommands(), []*command{egressCommand(), secretCommand(), agentCommand(), browserCommand()}, meshCommands(), peopleCommands(),
+		[]*command{contextCommand(), mcpCommand(), configCommand(), uiCommand(), doctorCommand(), updateCommand()}, app.SelfCommands(root),
+	)
+	return root
 }
 
 // call is a command's run, with a client of the local node.
@@ -51,7 +46,7 @@ type call struct {
 
 func online(run func(*call) (result, error)) func(*app.Call) (result, error) {
 	return func(c *app.Call) (result, error) {
-		node, err := client.New(c.StateDir())
+		node, err := openClient(c.StateDir())
 		if err != nil {
 			return result{}, err
 		}
@@ -156,17 +151,3 @@ func when(condition bool, word string) string {
 
 // none is the Data of a command that has nothing to report.
 type none struct{}
-
-func serveMCP(c *call) (result, error) {
-	if c.Format() != app.Text {
-		return result{}, fault.New(fault.Usage, "mcp speaks its own protocol on stdout").Fix("leave out -o and --jq")
-	}
-	ctx, stop := c.interruptible()
-	defer stop()
-	go c.client.Introduce(ctx)
-	err := mcp.ServeStdio(ctx, c.client, mcp.Options{Binding: client.Bound("."), Env: c.String("env"), LocalRoot: os.Getenv(mcp.LocalRootVar)})
-	if errors.Is(err, context.Canceled) {
-		err = nil
-	}
-	return result{}, err
-}

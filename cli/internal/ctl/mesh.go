@@ -3,7 +3,9 @@ package ctl
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"runtime"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -18,7 +20,7 @@ import (
 
 func meshCommands() []*command {
 	return []*command{
-		{Name: "status", Usage: "show this node, the quorum and the selected workspace", Example: "meshctl status", Run: online(status)},
+		{Name: "status", Usage: "show this node, the quorum, the selected workspace, and where each setting came from", Example: "meshctl status", Flags: flags{envFlag()}, Run: online(status)},
 		{Name: "ping", Args: "[NODE]", Usage: "time a round trip to every host, or to one", Example: "meshctl ping rack1", Run: online(ping)},
 		{Name: "node", Usage: "list, change and remove machines", Sub: []*command{
 			{Name: "list", Usage: "list the mesh's nodes", Example: "meshctl node list", Run: online(listNodes)},
@@ -84,6 +86,15 @@ type statusView struct {
 	// Tolerance is how many more voters can be lost.
 	Tolerance int
 	Selected  string
+	Settings  []settingView
+}
+
+type settingView struct{ Name, Value, Source string }
+
+// settings lists meshctl's own, and then the node's.
+func (c *call) settings(s *api.MeshStatus) []settingView {
+	dir := settingView{"state_dir", c.StateDir(), cmp.Or(c.Source("state-dir"), c.Source("context"), when(c.StateDir() != "", "the current context"), "default")}
+	return append([]settingView{dir}, views(s.GetSettings(), func(s *api.Setting) settingView { return settingView{s.GetName(), s.GetValue(), s.GetSource()} })...)
 }
 
 func status(c *call) (result, error) {
@@ -114,15 +125,23 @@ func status(c *call) (result, error) {
 	if !v.Quorum {
 		quorum = "none: work under way goes on, and nothing new is granted"
 	}
-	if selected, err := c.client.Workspace("").Envs.Resolve(c.Ctx(), client.Empty); err == nil {
+	if selected, err := c.inside().Envs.Resolve(c.Ctx(), client.Empty); err == nil {
 		v.Selected = selected.GetEnv().GetName()
+	}
+	why := cmp.Or(c.Source("env"), when(client.Bound(".").Id != "", "meshctl init"), "meshctl env use")
+	v.Settings = c.settings(s)
+	var settings [][]string
+	for _, setting := range v.Settings {
+		if setting.Source != "default" {
+			settings = append(settings, []string{setting.Name, setting.Value, "from " + setting.Source})
+		}
 	}
 	return result{Data: v, Text: app.Columns(
 		[]string{"node", fmt.Sprintf("%s, a %s of %s", v.Node, v.Role, v.Member)},
 		[]string{"mesh", fmt.Sprintf("%d of %d nodes online%s", v.Online, v.Nodes, when(v.Tailnet, ", on a tailnet"))},
 		[]string{"quorum", quorum + when(len(missing) > 0, "; missing "+strings.Join(missing, ", "))},
-		[]string{"selected", v.Selected + when(v.Selected == "", "no workspace")},
-	)}, nil
+		[]string{"selected", cmp.Or(when(v.Selected == "", "no workspace"), v.Selected+", from "+why)},
+	) + "\n" + app.Columns(settings...) + when(len(settings) > 0, "the other ") + "settings have their defaults\n"}, nil
 }
 
 type pingView struct {
@@ -197,15 +216,15 @@ func showAudit(c *call) (result, error) {
 	}), err
 }
 
+func errorCodes() []string {
+	return views(slices.Sorted(maps.Keys(fault.Meanings)), func(code fault.Code) string { return string(code) })
+}
+
 func explain(c *app.Call) (result, error) {
 	code := fault.Code(strings.ToUpper(c.Arg(0)))
 	meaning, ok := fault.Meanings[code]
 	if !ok {
-		var known []string
-		for code := range fault.Meanings {
-			known = append(known, strings.ToLower(string(code)))
-		}
-		return result{}, fault.Unknown(fault.NotFound, "error code", c.Arg(0), known, "take it from Failure.Code in -o json")
+		return result{}, fault.Unknown(fault.NotFound, "error code", c.Arg(0), views(errorCodes(), strings.ToLower), "take it from Failure.Code in -o json")
 	}
 	return app.Say(meaning, "%s (%s, retryable: %s): %s", code, meaning.Kind, strconv.FormatBool(meaning.Retryable), meaning.Text), nil
 }

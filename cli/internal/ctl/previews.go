@@ -126,12 +126,7 @@ func forward(c *call) (result, error) {
 		}
 		defer l.Close()
 		v := forwardView{l.Addr().String(), port}
-		if c.Format() == app.Text {
-			_, err = fmt.Fprintf(c.Stdout, "%s leads to port %d\n", v.Local, port)
-		} else {
-			err = c.Event("started", v)
-		}
-		if err != nil {
+		if err := c.Started(app.Say(v, "%s leads to port %d", v.Local, port)); err != nil {
 			return result{}, err
 		}
 		go c.carry(ctx, w, l, port)

@@ -37,7 +37,10 @@ func selfCommand(c *app.Call, name string) ([]string, error) {
 	if onPath, missing := exec.LookPath(os.Args[0]); missing == nil && err == nil {
 		self, err = filepath.Abs(onPath)
 	}
-	if c.StateDir() == "" || err != nil {
+	switch {
+	case err == nil && c.IsSet("context") && !c.IsSet("state-dir"):
+		return []string{self, name, "--context", c.String("context")}, nil
+	case err != nil || c.String("state-dir") == "":
 		return []string{self, name}, err
 	}
 	dir, err := filepath.Abs(c.StateDir())

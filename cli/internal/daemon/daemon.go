@@ -7,6 +7,9 @@ import (
 	"github.com/urfave/cli/v2"
 
 	"github.com/meshd-project/meshd/cli/internal/app"
+	"github.com/meshd-project/meshd/mesh/api/fault"
+	"github.com/meshd-project/meshd/mesh/statedir"
+	"github.com/meshd-project/meshd/node"
 	"github.com/meshd-project/meshd/node/config"
 )
 
@@ -41,13 +44,15 @@ func startFlags() []cli.Flag {
 		&cli.IntFlag{Name: "max-runs", DefaultText: "8", Usage: "let `N` coding agents work on this host at once"},
 		&cli.DurationFlag{Name: "hold-ttl", DefaultText: "20s", Usage: "a lease that a client took outlasts this node by `DURATION`"},
 		&cli.DurationFlag{Name: "hold-idle", DefaultText: "5m", Usage: "a client gives a lease up after `DURATION` without a call"},
+		text("metrics", "MESHD_METRICS", "serve Prometheus metrics, to anyone who can reach `HOST:PORT` (default: off)"),
+		&cli.DurationFlag{Name: "leave-idle", DefaultText: "never", Usage: "as a device, stop after `DURATION` with no client"},
 		&cli.StringSliceFlag{Name: "peer", Usage: "look for a host at `HOST:PORT` too, after addresses have changed"},
 	}
 }
 
 // Root returns the command tree.
 func Root() *app.Command {
-	return &app.Command{
+	root := &app.Command{
 		Name: "meshd", Usage: "run this machine's node of a mesh of workspaces", Example: "sudo meshd up -d",
 		Sub: slices.Concat([]*app.Command{
 			{
@@ -71,6 +76,16 @@ func Root() *app.Command {
 				Name: "recover", Usage: "make this stopped host the only voter, when the quorum is gone for good", Example: "sudo meshd recover --yes", Run: recoverQuorum,
 				Flags: []cli.Flag{toggle("yes", "remove the other voters"), &cli.StringSliceFlag{Name: "keep", Usage: "the voter `NODE` has survived too, and stays"}},
 			},
+			{
+				Name: "check", Usage: "print meshctl doctor's findings about this machine", Hidden: true,
+				Run: func(c *app.Call) (app.Result, error) {
+					dir, err := statedir.ForNode(c.StateDir())
+					return app.Result{Data: app.List[fault.Finding]{Items: node.Check(dir)}}, err
+				},
+			},
+			serviceCommand(),
 		}, hostCommands()),
 	}
+	root.Sub = append(root.Sub, app.SelfCommands(root)...)
+	return root
 }

@@ -111,9 +111,9 @@ func (p *parent) fail(err error) error {
 	return err
 }
 
-// logWriter is stderr, or for a detached node a file of bounded size.
-func logWriter(dir statedir.Dir) io.Writer {
-	if !isDetached() {
+// logWriter is stderr, or for a node in the background a file of bounded size.
+func logWriter(dir statedir.Dir, background bool) io.Writer {
+	if !background {
 		return os.Stderr
 	}
 	// Panics, and containerd, write to stderr itself.

@@ -2,6 +2,7 @@ package daemon
 
 import (
 	"cmp"
+	"context"
 	"io"
 	"log/slog"
 	"os"
@@ -47,16 +48,17 @@ func start(c *app.Call) (app.Result, error) {
 	o := node.Options{
 		Dir: dir, Member: cmp.Or(c.String("member"), loginName()), Device: c.Bool("device"), Peers: c.StringSlice("peer"),
 		Server: app.Optional(c, "server", c.Bool), Private: app.Optional(c, "private", c.Bool), AuthKey: strings.TrimSpace(os.Getenv(authKeyVar)), Now: now,
+		LeaveIdle: c.Duration("leave-idle"),
 	}
 	parent := newParent(c)
 	o.Tell = parent.tell
 	o.Ready = func(self *api.Node) {
 		parent.ready(serving{self.GetName(), self.GetRole().Word(), self.GetMember(), string(dir), os.Getpid()})
 	}
-	return app.Result{}, parent.fail(run(c, o, given))
+	return app.Result{}, parent.fail(run(c.Ctx(), c, o, given))
 }
 
-func run(c *app.Call, o node.Options, given string) (err error) {
+func run(ctx context.Context, c *app.Call, o node.Options, given string) (err error) {
 	prepareProcess()
 	// No child is to see these.
 	_, _ = os.Unsetenv(inviteVar), os.Unsetenv(authKeyVar)
@@ -68,6 +70,7 @@ func run(c *app.Call, o node.Options, given string) (err error) {
 	if o.Config, err = config.Load(o.Dir); err != nil {
 		return err
 	}
+	stored := o.Config
 	if c.Command.Name == "join" {
 		if err := readInvite(c, &o, given); err != nil {
 			return err
@@ -76,10 +79,33 @@ func run(c *app.Call, o node.Options, given string) (err error) {
 	if err := applyFlags(c, &o.Config); err != nil {
 		return err
 	}
-	slog.SetDefault(slog.New(slog.NewTextHandler(logWriter(o.Dir), nil)))
-	ctx, stop := signal.NotifyContext(c.Ctx(), os.Interrupt, syscall.SIGTERM)
+	o.Settings = describeSettings(c, stored, o.Config)
+	slog.SetDefault(slog.New(slog.NewTextHandler(logWriter(o.Dir, isDetached() || c.Command.Name == serviceRun), nil)))
+	ctx, stop := signal.NotifyContext(ctx, os.Interrupt, syscall.SIGTERM)
 	defer stop()
-	return node.Run(ctx, o)
+	if err = node.Run(ctx, o); err != nil {
+		slog.Error("the node has failed", "error", err)
+	}
+	return err
+}
+
+// describeSettings says what each setting is, and why.
+func describeSettings(c *app.Call, stored, used config.Config) (all []*api.Setting) {
+	before, after := stored.Fields(), used.Fields()
+	for _, key := range config.Keys() {
+		s := &api.Setting{Name: key, Value: strings.Trim(string(after[key]), `"`), Source: c.Source(strings.ReplaceAll(key, "_", "-"))}
+		switch {
+		case s.GetSource() != "":
+		case before[key] != nil:
+			s.Source = config.File
+		case after[key] != nil && key != "name":
+			s.Source = "this start"
+		default:
+			s.Source = "default"
+		}
+		all = append(all, s)
+	}
+	return all
 }
 
 func inviteText(c *app.Call) (string, error) {
@@ -111,7 +137,7 @@ func readInvite(c *app.Call, o *node.Options, given string) (err error) {
 func applyFlags(c *app.Call, settings *config.Config) (err error) {
 	for name, field := range map[string]*string{
 		"name": &settings.Name, "listen": &settings.Listen, "login-server": &settings.LoginServer, "storage": &settings.Storage,
-		"domain-listen": &settings.DomainListen, "acme-server": &settings.ACMEServer,
+		"domain-listen": &settings.DomainListen, "acme-server": &settings.ACMEServer, "metrics": &settings.Metrics,
 	} {
 		if c.IsSet(name) {
 			*field = c.String(name)
