@@ -27,7 +27,8 @@ bin/base.tar: IMAGE_FLAGS :=
 bin/slim.tar: IMAGE_FLAGS := --bare --with=python3 --with=sudo --with=procps
 bin/full.tar: IMAGE_FLAGS := --with=sqlite3 --with=python3-matplotlib --with=tmux
 bin/browser.tar: IMAGE_FLAGS := --bare --browser --with=sudo --with=curl
-bin/base.tar bin/slim.tar bin/full.tar bin/browser.tar: $(IMAGE_SOURCES) | build
+bin/bench.tar: IMAGE_FLAGS := --with=openssh-server --with=nginx-light
+bin/base.tar bin/slim.tar bin/full.tar bin/browser.tar bin/bench.tar: $(IMAGE_SOURCES) | build
 	@scripts/install-packages mmdebstrap debian-archive-keyring
 	$(SUDO) bin/meshd build-image $(IMAGE_FLAGS) $@
 
@@ -59,9 +60,12 @@ test-inputs: build bin/release bin/meshd-faulty bin/meshd-guest-cgo bin/slim.tar
 soak: build bin/meshd-faulty bin/slim.tar
 	@scripts/test ./cli/journeys -v -timeout=3h -run=TestLeasesUnderFaults -faults=$(or $(FAULTS),1000) $(if $(SEED),-seed=$(SEED))
 
-## bench: time calls, creation and transfers
-bench: build bin/slim.tar
-	@scripts/test ./cli/journeys -run='^$$' -bench=$(or $(BENCH),.) -benchtime=1x
+## bench: time meshd beside Docker, SSH, rsync and etcd; BENCH=Wide, Scale or Delay runs the other benchmarks
+bench: build bin/bench.tar bin/slim.tar bin/peers
+	@scripts/test ./cli/journeys -run='^$$' -v -timeout=1h -bench='$(or $(BENCH),Peers)' -benchtime=1x $(TESTFLAGS)
+
+bin/peers:
+	scripts/bench-peers $@
 
 bin/meshd-faulty:
 	go build -ldflags='-s -w' -overlay=cli/journeys/testdata/faulty/overlay.json -o $@ ./cli/meshd

@@ -215,7 +215,7 @@ func invoke(ctx context.Context, conn grpc.ClientConnInterface, method string, r
 }
 
 // dialAs speaks to a host with a machine's key, as a node that has been tampered with could.
-func dialAs(t *testing.T, m *machine, host *api.Node, protocol p2p.Protocol) *api.Conn {
+func dialAs(t testing.TB, m *machine, host *api.Node, protocol p2p.Protocol) *api.Conn {
 	id, err := identity.Load(filepath.Join(m.dir, "node.key"))
 	require.NoError(t, err)
 	through, err := p2p.New(id, p2p.TCP{})

@@ -17,7 +17,7 @@ import (
 
 // lan is a bridge with a network namespace for each machine, and no way out.
 type lan struct {
-	t        *testing.T
+	t        testing.TB
 	name     string
 	machines []*machine
 }
@@ -32,7 +32,7 @@ func (l *lan) namespace(name string) {
 	l.t.Cleanup(func() { l.run("ip netns delete %s", name) })
 }
 
-func newLAN(t *testing.T) *lan {
+func newLAN(t testing.TB) *lan {
 	l := &lan{t: t, name: fmt.Sprint("meshd-test-", os.Getpid(), "-", lastPort.Add(1))}
 	l.namespace(l.name)
 	l.run("ip -n %s link add lan up type bridge", l.name)

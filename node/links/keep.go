@@ -72,6 +72,8 @@ func (l *Links) drop(id string) {
 }
 
 func (l *Links) keep(ctx context.Context, id string, protocols []p2p.Protocol) {
+	l.heardOf.Store(id, time.Now())
+	defer l.heardOf.Delete(id)
 	greeted, redial := false, soonestRedial
 	for !l.IsShut() {
 		var err error

@@ -39,6 +39,8 @@ type Links struct {
 	// InRaft, on a host, reports whether a node is in Raft's configuration.
 	InRaft atomic.Pointer[func(id string) bool]
 	shut   atomic.Bool
+	// heardOf has when Keep began to dial each host.
+	heardOf sync.Map
 
 	mu    sync.Mutex
 	conns map[string]*api.Conn
@@ -105,15 +107,30 @@ func (l *Links) dialAPI(ctx context.Context, id string) (net.Conn, error) {
 	}
 	conn := api.NewConn(func(ctx context.Context) (net.Conn, error) { return l.dial(ctx, id, p2p.ProtocolEnrol) })
 	defer conn.Close()
-	asking, cancel := context.WithTimeout(ctx, greetTime)
-	defer cancel()
-	_, err := api.NewEnrolmentClient(conn).Standing(asking, &api.LogIndex{Index: l.State.Index()})
+	ask := func() error {
+		asking, cancel := context.WithTimeout(ctx, greetTime)
+		defer cancel()
+		_, err := api.NewEnrolmentClient(conn).Standing(asking, &api.LogIndex{Index: l.State.Index()})
+		return err
+	}
+	began := time.Now()
+	err := ask()
+	if fault.Is(err, fault.NodeOffline, fault.Timeout) && l.isNew(id, began) {
+		err = ask()
+	}
 	if fault.Is(err, fault.NotMember) {
 		l.Expelled()
 	} else if fault.Is(err, fault.NodeOffline, fault.Timeout) {
 		return nil, l.offline(id)
 	}
 	return l.dial(ctx, id, p2p.ProtocolAPI)
+}
+
+// isNew reports whether a host had only just been heard of. A tailnet drops the first handshake between two machines
+// if it comes before the news of one of them, and repeats it after 5 s, which is just past a dial's time.
+func (l *Links) isNew(id string, at time.Time) bool {
+	heard, ok := l.heardOf.Load(id)
+	return !ok || at.Sub(heard.(time.Time)) < greetTime
 }
 
 func (l *Links) offline(id string) error {

@@ -14,6 +14,7 @@ import (
 	"strings"
 	"unsafe"
 
+	"github.com/google/uuid"
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
@@ -103,10 +104,10 @@ func qgroup(path string, flags ...string) (referenced, exclusive int64, _ error)
 
 // keepCounting tells a kernel that would give up on quotas, rather than count a large snapshot's removal, to count it.
 func keepCounting(root string) error {
-	shown, err := run("btrfs", "filesystem", "show", root)
-	_, rest, _ := strings.Cut(shown, "uuid: ")
-	id, _, _ := strings.Cut(rest, "\n")
-	settings := filepath.Join("/sys/fs/btrfs", id, "qgroups")
+	// struct btrfs_ioctl_fs_info_args, in which the file system's id follows two numbers.
+	var info [1024]byte
+	err := ioctl(root, "identify", iocInfo, unsafe.Pointer(&info))
+	settings := filepath.Join("/sys/fs/btrfs", uuid.UUID(info[16:32]).String(), "qgroups")
 	_ = os.WriteFile(filepath.Join(settings, "drop_subtree_threshold"), []byte("8"), 0)
 	if lost, _ := os.ReadFile(filepath.Join(settings, "inconsistent")); bytes.HasPrefix(lost, []byte("1")) {
 		// It fails if one is under way.

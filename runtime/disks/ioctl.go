@@ -18,6 +18,9 @@ const (
 	iocQgroupLimit = 0x8030942b
 )
 
+// iocInfo works on any directory, where the program wants a mount point.
+const iocInfo = 0x8400941f
+
 func ioctl(dir, op string, request uintptr, args unsafe.Pointer) error {
 	f, err := os.Open(dir)
 	if err != nil {
