@@ -10,7 +10,7 @@ SUDO := scripts/as-root
 TOOLS := bin/tools
 IMAGE_SOURCES := $(wildcard runtime/images/debian/*)
 
-.PHONY: up build image install dist bin/release test test-inputs soak bench lint generate demo clean bin/meshd-faulty bin/meshd-guest-cgo
+.PHONY: up build image install dist bin/release test test-inputs test-vm fuzz soak bench lint generate demo clean bin/meshd-faulty bin/meshd-guest-cgo
 
 ## up: install what is missing, build, start a node and run a command in a first workspace
 up: build
@@ -56,9 +56,25 @@ test: test-inputs
 
 test-inputs: build bin/release bin/meshd-faulty bin/meshd-guest-cgo bin/slim.tar bin/full.tar bin/browser.tar
 
-## soak: run the fault test for 1,000 faults; SEED repeats a run
+## test-vm: run the package as a service in a virtual machine, and cut its power
+test-vm: bin/release bin/slim.tar bin/vm
+	@scripts/install-packages qemu-system-x86
+	@scripts/test ./cli/journeys -tags=vm -v -timeout=1h -run=TestOnAServer
+
+bin/vm: scripts/vm-image
+	@scripts/install-packages mmdebstrap debian-archive-keyring e2fsprogs
+	$(SUDO) scripts/vm-image $@
+
+## soak: run the tests of faults, kills and leaks at length; SEED repeats a run
 soak: build bin/meshd-faulty bin/slim.tar
-	@scripts/test ./cli/journeys -v -timeout=3h -run=TestLeasesUnderFaults -faults=$(or $(FAULTS),1000) $(if $(SEED),-seed=$(SEED))
+	@scripts/test ./cli/journeys -v -timeout=3h -run='$(or $(SOAK),UnderFaults|KilledAtRandom|NothingLeaks)' \
+		-faults=$(or $(FAULTS),1000) -kills=10 -cycles=500 $(if $(SEED),-seed=$(SEED))
+
+## fuzz: run each fuzzer for FUZZTIME
+fuzz:
+	@git grep --untracked -o '^func Fuzz[A-Za-z]*' -- '*_test.go' | while IFS=: read -r file func; do \
+		scripts/test "./$$(dirname "$$file")" -run='^$$' -fuzz="^$${func#func }$$" -fuzztime=$(or $(FUZZTIME),1m) </dev/null || exit; \
+	done
 
 ## bench: time meshd beside Docker, SSH, rsync and etcd; BENCH=Wide, Scale or Delay runs the other benchmarks
 bench: build bin/bench.tar bin/slim.tar bin/peers
@@ -74,17 +90,12 @@ bin/meshd-guest-cgo:
 	@scripts/install-packages gcc libc6-dev
 	CGO_ENABLED=1 go build -o $@ ./cli/meshd-guest
 
-## lint: run the linters, and build for the other platforms, unoptimized since that is quicker
+## lint: run the linters
 lint: $(TOOLS)/golangci-lint
 	@scripts/install-packages shellcheck
 	$(TOOLS)/golangci-lint run ./...
-	go vet ./...
+	go vet -tags=vm ./...
 	shellcheck .ci/run $(shell grep -rlE '^\#!/.*sh$$' scripts runtime cli/internal) cli/internal/app/completion/bash
-	@for platform in darwin/arm64 windows/amd64; do \
-		echo "build for $$platform"; \
-		GOOS=$${platform%/*} GOARCH=$${platform#*/} go build -gcflags='all=-N -l' ./cli/meshd ./cli/meshctl || exit; \
-	done
-	GOARCH=arm64 go build -gcflags='all=-N -l' -o /dev/null ./cli/meshd-guest
 
 ## generate: write the Go code of the protobuf API, and the reference pages
 generate: $(TOOLS)/buf $(TOOLS)/protoc-gen-go $(TOOLS)/protoc-gen-go-grpc

@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/meshd-project/meshd/mesh/api"
+	"github.com/meshd-project/meshd/mesh/api/fault"
 	"github.com/meshd-project/meshd/mesh/client"
 )
 
@@ -118,4 +119,24 @@ func TestASlowCallAnswersWithATask(t *testing.T) {
 	last, err := all.output(t.Context(), id, time.Minute)
 	require.NoError(t, err)
 	assert.Equal(t, "status: completed\nuploaded", string(last.text))
+}
+
+func FuzzArguments(f *testing.F) {
+	for _, seed := range []string{``, `null`, `[]`, `{"command": 1e3, "timeout_ms": "9007199254740992", "interactive": "1"}`, `{"command": "\ud800", "head_lines": "NaN"}`, `{"cmd": ""}`} {
+		f.Add([]byte(seed))
+	}
+	s := schemaOf[execArgs]()
+	f.Fuzz(func(t *testing.T, raw []byte) {
+		got, err := decode[execArgs](s, raw)
+		if err != nil {
+			require.True(t, fault.Is(err, fault.Invalid), err)
+			return
+		}
+		assert.Positive(t, got.TimeoutMS.millis(time.Second))
+		clean, err := json.Marshal(got)
+		require.NoError(t, err)
+		again, err := decode[execArgs](s, clean)
+		require.NoError(t, err)
+		assert.Equal(t, got, again)
+	})
 }

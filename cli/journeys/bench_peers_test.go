@@ -11,7 +11,6 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
@@ -66,14 +65,6 @@ func (m benchMesh) removeStarted() {
 			require.NoError(m.t, err)
 		}
 	})
-}
-
-func atOnce(n int, do func(int)) {
-	var all sync.WaitGroup
-	for i := range n {
-		all.Go(func() { do(i) })
-	}
-	all.Wait()
 }
 
 // writeTree makes files of random bytes, a hundred to a directory, with sizes spread evenly up to twice the mean.

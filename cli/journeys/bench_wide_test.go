@@ -56,7 +56,7 @@ func timeTools(m *machine) {
 		require.NoError(m.t, err)
 	}})
 	show("Write 4 KiB", "Go", work{200, nil, func() {
-		_, err := w.Files.Write(m.t.Context(), &api.WriteRequest{Path: "f", Content: make([]byte, 4096)})
+		_, err := w.Files.Write(m.t.Context(), &api.WriteFileRequest{Path: "f", Data: make([]byte, 4096)})
 		require.NoError(m.t, err)
 	}})
 }

@@ -15,6 +15,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -387,4 +388,12 @@ func background(t testing.TB, cmd *exec.Cmd) (wait func() outcome) {
 func (m *machine) awaitFile(env, path string) {
 	m.t.Helper()
 	eventually(m.t, 20*time.Second, path, func() bool { return m.try("file", "read", "-e", env, path).code == 0 })
+}
+
+func atOnce(n int, do func(int)) {
+	var all sync.WaitGroup
+	for i := range n {
+		all.Go(func() { do(i) })
+	}
+	all.Wait()
 }

@@ -39,23 +39,7 @@ func (r *Replica) lead(ctx context.Context, duties *sync.WaitGroup) context.Canc
 		r.notify()
 		duties.Go(func() { r.expireHolds(ctx) })
 		duties.Go(func() { r.steerVoters(ctx) })
-		r.announceCommits(ctx)
+		r.transport.announce()
 	})
 	return resign
-}
-
-// announceCommits follows writes with an empty entry. Raft tells followers of
-// a commit only with the next entry or after a timeout, and a host serves a
-// new holder only once it has applied the grant.
-func (r *Replica) announceCommits(ctx context.Context) {
-	for {
-		if len(r.servers()) > 1 {
-			_ = await(ctx, r.raft.Barrier(rpcTimeout))
-		}
-		select {
-		case <-r.nudge:
-		case <-ctx.Done():
-			return
-		}
-	}
 }

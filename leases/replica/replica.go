@@ -52,11 +52,12 @@ type Options struct {
 type Replica struct {
 	Options
 	store     *store
-	transport *raft.NetworkTransport
+	transport *leaderTransport
 	raft      *raft.Raft
+	// started is raft, for what that may call while it is being made.
+	started atomic.Pointer[raft.Raft]
 	// leading is true once this host leads and has applied all earlier terms.
 	leading atomic.Bool
-	nudge   chan struct{}
 	stop    context.CancelFunc
 	done    sync.WaitGroup
 
@@ -66,13 +67,23 @@ type Replica struct {
 
 // Open brings the state up to date from disk and starts Raft.
 func Open(o Options) (_ *Replica, err error) {
-	r := &Replica{Options: o, nudge: make(chan struct{}, 1), changed: make(chan struct{})}
+	r := &Replica{Options: o, changed: make(chan struct{})}
 	if r.store, err = openStore(o.Dir, o.State, o.Record); err != nil {
 		return nil, err
 	}
 	r.store.fsm.outdated = o.Outdated
-	r.transport = raft.NewNetworkTransportWithConfig(&raft.NetworkTransportConfig{
-		Stream: o.Layer, MaxPool: 3, Timeout: rpcTimeout, Logger: logger(), MsgpackUseNewTimeFormat: true,
+	lost := make(chan string, 1)
+	layer := watchedLayer{o.Layer, func(id string) {
+		if self := r.started.Load(); self != nil && leaderOf(self) == id {
+			select {
+			case lost <- id:
+			default:
+			}
+		}
+	}}
+	r.transport = &leaderTransport{followers: map[raft.ServerID]*follower{}}
+	r.transport.NetworkTransport = raft.NewNetworkTransportWithConfig(&raft.NetworkTransportConfig{
+		Stream: layer, MaxPool: 3, Timeout: rpcTimeout, Logger: logger(), MsgpackUseNewTimeFormat: true,
 		// No pipelining: when a follower refuses an entry with more in flight, Raft's
 		// sender can block for good, which stalls that follower and any shutdown.
 		MaxRPCsInFlight: 1,
@@ -92,6 +103,7 @@ func Open(o Options) (_ *Replica, err error) {
 	}))
 	r.done.Go(func() { r.followLeadership(ctx, leadership) })
 	r.done.Go(func() { r.keepMarkSynced(ctx) })
+	r.done.Go(func() { r.hastenElections(ctx, lost) })
 	return r, nil
 }
 
@@ -99,7 +111,7 @@ func (r *Replica) startRaft(leadership chan<- bool) (*raft.Raft, error) {
 	c := raft.DefaultConfig()
 	c.LocalID, c.Logger, c.NotifyCh = raft.ServerID(r.ID), logger(), leadership
 	c.HeartbeatTimeout, c.ElectionTimeout, c.LeaderLeaseTimeout = electionTimeout, electionTimeout, electionTimeout
-	// Followers hear of a commit at once, by a nudge, so this can be long and an idle mesh quiet.
+	// Followers hear of a commit at once from the transport, so this can be long and an idle mesh quiet.
 	c.CommitTimeout = 500 * time.Millisecond
 	c.NoSnapshotRestoreOnStart, c.ShutdownOnRemove, c.BatchApplyCh = true, false, true
 	c.SnapshotInterval, c.SnapshotThreshold, c.TrailingLogs = 20*time.Second, 8192, 4096
@@ -110,13 +122,15 @@ func (r *Replica) startRaft(leadership chan<- bool) (*raft.Raft, error) {
 			return nil, err
 		}
 	}
-	var started atomic.Pointer[raft.Raft]
-	wanted := func(term uint64, id raft.ServerID) bool {
-		self := started.Load()
-		return self != nil && self.State() == raft.Leader && self.CurrentTerm() == term && r.State.Roster().Node(string(id)) != nil
+	r.transport.committed = func(term uint64, id raft.ServerID) (uint64, bool) {
+		self := r.started.Load()
+		if self == nil {
+			return 0, false
+		}
+		return self.CommitIndex(), self.State() == raft.Leader && self.CurrentTerm() == term && r.State.Roster().Node(string(id)) != nil
 	}
-	self, err := raft.NewRaft(c, st.fsm, st.log, st.bolt, st.snapshots, patientTransport{r.transport, wanted})
-	started.Store(self)
+	self, err := raft.NewRaft(c, st.fsm, st.log, st.bolt, st.snapshots, r.transport)
+	r.started.Store(self)
 	return self, err
 }
 
@@ -162,10 +176,7 @@ func (r *Replica) Propose(ctx context.Context, caller string, cmd *api.Command) 
 	if err := await(ctx, future); err != nil {
 		return 0, err
 	}
-	select {
-	case r.nudge <- struct{}{}:
-	default:
-	}
+	r.transport.announce()
 	refusal, _ := future.Response().(error)
 	return future.Index(), refusal
 }
@@ -212,8 +223,12 @@ func (r *Replica) keepMarkSynced(ctx context.Context) {
 
 // Quorum is who leads and who votes, as far as this host knows.
 func (r *Replica) Quorum() *api.Quorum {
-	_, leader := r.raft.LeaderWithID()
-	return &api.Quorum{Leader: string(leader), Voters: voters(r.servers())}
+	return &api.Quorum{Leader: leaderOf(r.raft), Voters: voters(r.servers())}
+}
+
+func leaderOf(r *raft.Raft) string {
+	_, id := r.LeaderWithID()
+	return string(id)
 }
 
 // Has reports whether a node is in Raft's configuration. A removed voter is, until it has handed over.

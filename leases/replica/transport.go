@@ -1,6 +1,7 @@
 package replica
 
 import (
+	"sync"
 	"time"
 
 	"github.com/hashicorp/raft"
@@ -8,22 +9,78 @@ import (
 
 const resendPause = 100 * time.Millisecond
 
-// patientTransport keeps trying to deliver entries instead of failing. After
-// each failure Raft doubles its pause, up to ten seconds, and a host that came
-// back would stay behind for that long: a voter needed for the quorum too.
-type patientTransport struct {
+// leaderTransport changes two things about how a leader's entries reach its followers.
+//
+// It keeps trying to deliver them instead of failing. After each failure Raft doubles its
+// pause, up to ten seconds, and a host that came back would stay behind for that long.
+//
+// And it tells followers of a commit at once. Raft does so only with the next entry or after
+// a timeout, and a host serves a new holder only once it has applied the grant.
+type leaderTransport struct {
 	*raft.NetworkTransport
-	// wanted reports whether this host still leads in a term, and the other is still in the mesh.
-	wanted func(term uint64, id raft.ServerID) bool
+	// committed is how far the log is, if this host still leads in a term and the other is still in the mesh.
+	committed func(term uint64, id raft.ServerID) (index uint64, leads bool)
+
+	mu        sync.Mutex
+	followers map[raft.ServerID]*follower
 }
 
-func (t patientTransport) AppendEntries(id raft.ServerID, target raft.ServerAddress, args *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse) error {
+type follower struct {
+	// has is a request with no entries, which names the last that the follower has accepted and the commit that it knows of.
+	has     raft.AppendEntriesRequest
+	telling bool
+}
+
+func (t *leaderTransport) AppendEntries(id raft.ServerID, target raft.ServerAddress, args *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse) error {
 	heartbeat := args.PrevLogEntry == 0 && len(args.Entries) == 0
 	for {
 		err := t.NetworkTransport.AppendEntries(id, target, args, resp)
-		if err == nil || heartbeat || t.IsShutdown() || !t.wanted(args.Term, id) {
+		if err == nil && resp.Success && len(args.Entries) > 0 {
+			t.accepted(id, *args)
+		}
+		if err == nil || heartbeat || t.IsShutdown() {
+			return err
+		} else if _, leads := t.committed(args.Term, id); !leads {
 			return err
 		}
 		time.Sleep(resendPause)
 	}
+}
+
+func (t *leaderTransport) accepted(id raft.ServerID, has raft.AppendEntriesRequest) {
+	last := has.Entries[len(has.Entries)-1]
+	has.Entries, has.PrevLogEntry, has.PrevLogTerm, has.LeaderCommitIndex = nil, last.Index, last.Term, min(has.LeaderCommitIndex, last.Index)
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.followers[id] == nil {
+		t.followers[id] = &follower{}
+	}
+	t.followers[id].has = has
+	t.tell(id, t.followers[id])
+}
+
+// announce is to be called after each commit.
+func (t *leaderTransport) announce() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for id, f := range t.followers {
+		t.tell(id, f)
+	}
+}
+
+// tell needs the mutex. It names no commit past what the follower has accepted: Raft would apply whatever that has there from an earlier term.
+func (t *leaderTransport) tell(id raft.ServerID, f *follower) {
+	index, leads := t.committed(f.has.Term, id)
+	if index = min(index, f.has.PrevLogEntry); !leads || f.telling || index <= f.has.LeaderCommitIndex {
+		return
+	}
+	f.has.LeaderCommitIndex, f.telling = index, true
+	go func(request raft.AppendEntriesRequest) {
+		// If this is lost, Raft's own timeout makes up for it.
+		_ = t.NetworkTransport.AppendEntries(id, raft.ServerAddress(id), &request, &raft.AppendEntriesResponse{})
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		f.telling = false
+		t.tell(id, f)
+	}(f.has)
 }

@@ -34,14 +34,17 @@ func (m *mesh) do(caller string, cmd *api.Command) error {
 }
 
 func (m *mesh) enrol(member, login string) error {
+	return m.admit(&api.Node{Id: member, Name: member, Role: api.Role_ROLE_DEVICE}, member, login)
+}
+
+func (m *mesh) admit(node *api.Node, member, login string) error {
 	hash := invite.Hash(fmt.Append(nil, len(m.log)))
 	err := m.do("alice", &api.Command{Op: &api.Command_AddInvite{AddInvite: &api.Invite{
-		Hash: hash, Member: member, Team: "core", ExpiresAt: timestamppb.New(m.now.Add(time.Hour)),
+		Hash: hash, Member: member, Team: "core", Host: node.IsHost(), ExpiresAt: timestamppb.New(m.now.Add(time.Hour)),
 	}}})
 	if err != nil {
 		return err
 	}
-	node := &api.Node{Id: member, Name: member, Role: api.Role_ROLE_DEVICE}
 	return m.do("alice", &api.Command{Op: &api.Command_Enrol_{Enrol: &api.Command_Enrol{InviteHash: hash, Node: node, Login: login}}})
 }
 

@@ -31,3 +31,23 @@ func TestAnInviteSurvivesPastingButNotDamage(t *testing.T) {
 	_, err = invite.Parse(strings.Repeat("x", invite.MaxLength+1))
 	assert.ErrorContains(t, err, "16 KiB")
 }
+
+func FuzzParse(f *testing.F) {
+	text, err := invite.Format(&api.InviteToken{Secret: invite.NewSecret(), Hosts: []*api.Node{{Id: "id", Addrs: []string{"rack:7420"}}}})
+	require.NoError(f, err)
+	for _, seed := range []string{text, "“" + text + "”\r\n", "meshd1_", "meshd1_AAAAAA"} {
+		f.Add(seed)
+	}
+	f.Fuzz(func(t *testing.T, text string) {
+		token, err := invite.Parse(text)
+		if err != nil {
+			require.True(t, fault.Is(err, fault.InviteInvalid), err)
+			return
+		}
+		text, err = invite.Format(token)
+		require.NoError(t, err)
+		again, err := invite.Parse(text)
+		require.NoError(t, err)
+		assert.True(t, proto.Equal(token, again) && len(token.GetHosts()) > 0)
+	})
+}

@@ -92,6 +92,7 @@ func newLane(id *identity.Identity, over Network, peers peerstore.Peerstore, tag
 	muxer.KeepAliveInterval = keepAlive
 	muxer.ConnectionWriteTimeout = writeTimeout
 	muxer.MaxIncomingStreams = maxStreams
+	muxer.MaxMessageSize = batchSize
 	muxers := []upgrader.StreamMuxer{{ID: yamux.ID, Muxer: &muxer}}
 	security, err := libp2ptls.New(libp2ptls.ID, id.Key, muxers)
 	if err != nil {
@@ -99,7 +100,7 @@ func newLane(id *identity.Identity, over Network, peers peerstore.Peerstore, tag
 	}
 	// libp2p's resource manager limits connections by subnet, which a tailnet
 	// or a rack soon exceeds. Strangers are limited by key instead; see Guard.
-	up, err := upgrader.New([]sec.SecureTransport{security}, muxers, nil, &network.NullResourceManager{}, nil)
+	up, err := upgrader.New([]sec.SecureTransport{batching{security}}, muxers, nil, &network.NullResourceManager{}, nil)
 	if err != nil {
 		return nil, err
 	}

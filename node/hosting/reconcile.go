@@ -75,6 +75,7 @@ func (h *Host) Run(ctx context.Context) {
 	h.manager.KeepSpares(func() *api.Limits { return h.limits(nil, nil) })
 	var work sync.WaitGroup
 	defer work.Wait()
+	work.Go(func() { h.forgetGhosts(ctx) })
 	tick, ghosts := time.NewTicker(tendPause), time.NewTicker(ghostPause)
 	defer tick.Stop()
 	defer ghosts.Stop()

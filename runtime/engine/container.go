@@ -72,7 +72,12 @@ func (c *Container) run(ctx context.Context, s Spec) error {
 	if err != nil {
 		return err
 	}
-	container, err := e.Client.NewContainer(ctx, c.ID, containerd.WithNewSpec(e.specOptions(c.ID, s, commands)...),
+	users, err := c.newUsers()
+	if err != nil {
+		return err
+	}
+	defer users.Close()
+	container, err := e.Client.NewContainer(ctx, c.ID, containerd.WithNewSpec(e.specOptions(c.ID, s, commands, users)...),
 		containerd.WithRuntime(e.programs.shim, &options.Options{BinaryName: e.programs.runc, Root: filepath.Join(e.RunDir, "runc")}))
 	if err != nil {
 		return err

@@ -5,6 +5,7 @@ package engine
 import (
 	"context"
 	"fmt"
+	"os"
 	"slices"
 
 	"github.com/containerd/containerd/v2/contrib/seccomp"
@@ -12,7 +13,6 @@ import (
 	"github.com/containerd/containerd/v2/core/mount"
 	"github.com/containerd/containerd/v2/pkg/oci"
 	"github.com/opencontainers/runtime-spec/specs-go"
-	"golang.org/x/sys/unix"
 
 	"github.com/meshd-project/meshd/mesh/api"
 	"github.com/meshd-project/meshd/runtime/cgroup"
@@ -23,7 +23,6 @@ const (
 	cpuPeriod = 100_000
 	// guestThreads is room above the process limit, so that a fork bomb leaves the guest able to end it.
 	guestThreads = 128
-	maxOpenFiles = 65536
 )
 
 // Spec is what differs between containers.
@@ -51,13 +50,14 @@ func (s Spec) root() mount.Mount {
 	}}
 }
 
-func (e *Engine) specOptions(id string, s Spec, commands cgroup.Dir) []oci.SpecOpts {
+func (e *Engine) specOptions(id string, s Spec, commands cgroup.Dir, users *os.File) []oci.SpecOpts {
 	ids := []specs.LinuxIDMapping{{HostID: layout.FirstID, Size: layout.IDCount}}
 	return []oci.SpecOpts{
 		oci.WithProcessArgs(layout.Guest, "serve", "--user="+s.User, "--dir="+s.Dir),
 		oci.WithEnv(s.Env),
 		oci.WithHostname("workspace"),
 		oci.WithUserNamespace(ids, ids),
+		oci.WithLinuxNamespace(specs.LinuxNamespace{Type: specs.UserNamespace, Path: fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), users.Fd())}),
 		oci.WithLinuxNamespace(specs.LinuxNamespace{Type: specs.CgroupNamespace}),
 		oci.WithCgroup(string(e.cgroup(id))),
 		oci.WithAnnotations(map[string]string{"io.containerd.runc.v2.group": "workspaces"}),
@@ -81,16 +81,11 @@ func (e *Engine) specOptions(id string, s Spec, commands cgroup.Dir) []oci.SpecO
 // allowClone3 lets the guest start a command straight in its cgroup, where
 // moving it there would wait for an RCU grace period. The default profile
 // forbids clone3 since seccomp cannot see its flags, and one of them would make
-// a user namespace. So the kernel is told to refuse those instead.
+// a user namespace. So newUsers tells the kernel to refuse those instead.
 func allowClone3(_ context.Context, _ oci.Client, _ *containers.Container, s *oci.Spec) error {
 	rules := slices.DeleteFunc(s.Linux.Seccomp.Syscalls, func(r specs.LinuxSyscall) bool { return slices.Equal(r.Names, []string{"clone3"}) })
 	rules = append(rules, specs.LinuxSyscall{Names: []string{"clone3"}, Action: specs.ActAllow})
 	s.Linux.Seccomp.Syscalls = rules
-	// This hook runs in the container's namespaces with the host's root. From
-	// inside, /proc/sys is read-only and the capability to undo it is lacking.
-	s.Hooks = &specs.Hooks{CreateContainer: []specs.Hook{
-		{Path: "/bin/sh", Args: []string{"sh", "-c", "echo 0 >/proc/sys/user/max_user_namespaces"}, Env: []string{"PATH="}},
-	}}
 	return nil
 }
 
@@ -100,10 +95,9 @@ func withLimits(l *api.Limits) oci.SpecOpts {
 		s.Linux.Resources = resources(l)
 		s.Linux.Resources.Devices = devices
 		s.Linux.Sysctl = map[string]string{"net.ipv4.ip_unprivileged_port_start": "0"}
-		var files unix.Rlimit
-		err := unix.Getrlimit(unix.RLIMIT_NOFILE, &files)
-		s.Process.Rlimits = []specs.POSIXRlimit{{Type: "RLIMIT_NOFILE", Soft: min(files.Max, maxOpenFiles), Hard: min(files.Max, 16*maxOpenFiles)}}
-		return err
+		// The guest sets its own.
+		s.Process.Rlimits = nil
+		return nil
 	}
 }
 

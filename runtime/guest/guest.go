@@ -38,6 +38,7 @@ const (
 	// haltGrace is how long processes get to save their work when the workspace stops.
 	haltGrace = 2 * time.Second
 	maxProcs  = 4
+	openFiles = 65536
 )
 
 type guest struct {
@@ -56,6 +57,9 @@ func Serve(user, dir string) error {
 	}
 	runtime.GOMAXPROCS(min(runtime.GOMAXPROCS(0), maxProcs))
 	unix.Umask(0o022)
+	if files := (unix.Rlimit{}); unix.Getrlimit(unix.RLIMIT_NOFILE, &files) == nil {
+		_ = unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: min(files.Max, openFiles), Max: min(files.Max, 16*openFiles)})
+	}
 	// Nothing reads the guest's stderr, and the host would not trust it.
 	if log, err := os.OpenFile(layout.Dir+"/crash.log", os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o644); err == nil {
 		_ = errors.Join(debug.SetCrashOutput(log, debug.CrashOptions{}), log.Close())

@@ -3,11 +3,15 @@
 package trees_test
 
 import (
+	"errors"
+	"fmt"
+	"io"
 	"math/rand/v2"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -111,4 +115,31 @@ func TestOneRandomManifestAfterAnother(t *testing.T) {
 		require.Len(t, scan(fresh), len(second))
 	}
 	assert.Equal(t, untouched, state())
+}
+
+// Each line is an entry's kind, path and target.
+func FuzzManifests(f *testing.F) {
+	f.Add(fmt.Sprintf("%d d\n%d d/f\n%d s ../outside\n%d l d/f", directory, file, symlink, hardLink))
+	f.Add(fmt.Sprintf("%d s ../outside\n%d l s\n%d s/f", symlink, hardLink, file))
+	f.Fuzz(func(t *testing.T, text string) {
+		v, parent, m := newVault(t), t.TempDir(), trees.Manifest{entry(directory, "", "")}
+		for line := range strings.Lines(text) {
+			e := entry(file, "", "")
+			_, _ = fmt.Sscan(line, &e.Kind, &e.Path, &e.Target)
+			m = append(m, e)
+		}
+		root, err := m.Store(v)
+		require.NoError(t, err)
+		if m, err = trees.Load(v, root); err != nil {
+			require.True(t, fault.Is(err, fault.Corrupt), err)
+			return
+		}
+		inside, outside := filepath.Join(parent, "inside"), filepath.Join(parent, "outside")
+		require.NoError(t, errors.Join(os.Mkdir(inside, 0o700), os.Mkdir(outside, 0o700)))
+		_, _ = trees.Apply(t.Context(), inside, nil, m, v), trees.WriteLayer(io.Discard, m, v)
+		info, err := os.Stat(outside)
+		require.NoError(t, err)
+		assert.Equal(t, os.ModeDir|0o700, info.Mode())
+		require.NoError(t, errors.Join(os.Remove(outside), os.RemoveAll(inside), os.Remove(parent)), "something was written outside")
+	})
 }

@@ -104,13 +104,16 @@ func eachProcess(b *boot, visit func(pid int)) {
 
 // limitFiles with zero stops whatever writes to a file, and leaves reading and deleting alone.
 func limitFiles(b *boot, size uint64) {
-	eachProcess(b, func(pid int) {
-		var limit unix.Rlimit
-		if unix.Prlimit(pid, unix.RLIMIT_FSIZE, nil, &limit) == nil {
-			limit.Cur = min(size, limit.Max)
-			_ = unix.Prlimit(pid, unix.RLIMIT_FSIZE, &limit, nil)
-		}
-	})
+	warn("limit a workspace's files", b.AsOwner(func() error {
+		eachProcess(b, func(pid int) {
+			var limit unix.Rlimit
+			if unix.Prlimit(pid, unix.RLIMIT_FSIZE, nil, &limit) == nil {
+				limit.Cur = min(size, limit.Max)
+				_ = unix.Prlimit(pid, unix.RLIMIT_FSIZE, &limit, nil)
+			}
+		})
+		return nil
+	}))
 }
 
 // unlinked is the size of the files that processes hold open and that no walk finds.

@@ -5,6 +5,7 @@ package workspaces
 import (
 	"context"
 	"errors"
+	"slices"
 	"sync"
 	"time"
 
@@ -15,6 +16,7 @@ const (
 	spareCount = 2
 	// refillPause keeps the start of the next spare out of the way of the first commands in the last one.
 	refillPause = 150 * time.Millisecond
+	checkPause  = 10 * time.Second
 )
 
 // spare is a started container of the base image that nobody has used.
@@ -49,6 +51,7 @@ func (m *Manager) KeepSpares(limits func() *api.Limits) {
 			select {
 			case <-m.spares.wanted:
 				time.Sleep(refillPause)
+			case <-time.After(checkPause):
 			case <-m.ctx.Done():
 				return
 			}
@@ -57,6 +60,12 @@ func (m *Manager) KeepSpares(limits func() *api.Limits) {
 }
 
 func (m *Manager) fillSpares(limits *api.Limits) error {
+	m.spares.mu.Lock()
+	died := slices.ContainsFunc(m.spares.ready, func(s *spare) bool { return !s.boot.Alive() })
+	m.spares.mu.Unlock()
+	if died {
+		warn("remove a spare", m.dropSpares(m.ctx))
+	}
 	for m.ctx.Err() == nil && m.Images.Digest(m.ctx, api.BaseImage) != "" {
 		m.spares.mu.Lock()
 		have, generation := len(m.spares.ready), m.spares.generation

@@ -9,6 +9,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/meshd-project/meshd/mesh/api"
 	"github.com/meshd-project/meshd/mesh/api/fault"
@@ -69,12 +70,7 @@ func TestASenderCannotWriteOutsideTheDestination(t *testing.T) {
 			err := r.Write(&api.Batch{Pieces: c.sent, Last: true})
 			r.Pause()
 			assert.Equal(t, c.refused, err != nil, "%v", err)
-			assert.Equal(t, "intact", read(t, parent, "victim"))
-			entries, err := os.ReadDir(parent)
-			require.NoError(t, err)
-			for _, e := range entries {
-				assert.Contains(t, []string{"dest", "victim"}, e.Name())
-			}
+			assertConfined(t, parent)
 		})
 	}
 }
@@ -103,4 +99,30 @@ func TestAFileTakesItsPlaceOnlyWholeAndChecked(t *testing.T) {
 	whole.Data = whole.GetData()[2e6:]
 	require.NoError(t, later.Write(&api.Batch{Pieces: pieces{whole}, Last: true}))
 	assert.Equal(t, content, read(t, parent, "dest"))
+}
+
+func assertConfined(t *testing.T, parent string) {
+	assert.Equal(t, "intact", read(t, parent, "victim"))
+	entries, err := os.ReadDir(parent)
+	require.NoError(t, err)
+	for _, e := range entries {
+		assert.Contains(t, []string{"dest", "victim"}, e.Name())
+	}
+}
+
+func FuzzReceiver(f *testing.F) {
+	for _, sent := range []pieces{{file(".", "x")}, {dir("."), dir("a"), file("a/f", "x"), link("up", ".."), link("v", "../victim"), file("v", "x"), dir("up"), file("up/victim", "x")}} {
+		seed, _ := proto.Marshal(&api.Batch{Pieces: sent, Last: true})
+		f.Add(seed)
+	}
+	f.Fuzz(func(t *testing.T, data []byte) {
+		batch := &api.Batch{}
+		_ = proto.Unmarshal(data, batch)
+		r, parent := receiver(t)
+		for range 2 {
+			_ = r.Write(batch)
+			r.Pause()
+		}
+		assertConfined(t, parent)
+	})
 }

@@ -18,7 +18,7 @@ import (
 )
 
 const (
-	batchBytes  = 512 << 10
+	batchBytes  = 500 << 10
 	batchPieces = 512
 )
 

@@ -15,7 +15,8 @@ import (
 )
 
 const (
-	packetSize = 128 << 10
+	// packetSize leaves room for a header within one of gRPC's buffers.
+	packetSize = 255 << 10
 	smallSize  = 8 << 10
 )
 
