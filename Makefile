@@ -65,10 +65,10 @@ bin/vm: scripts/vm-image
 	@scripts/install-packages mmdebstrap debian-archive-keyring e2fsprogs
 	$(SUDO) scripts/vm-image $@
 
-## soak: run the tests of faults, kills and leaks at length; SEED repeats a run
+## soak: run the tests of faults, kills, leaks and replicas at full size; SEED repeats a run
 soak: build bin/meshd-faulty bin/slim.tar
-	@scripts/test ./cli/journeys -v -timeout=3h -run='$(or $(SOAK),UnderFaults|KilledAtRandom|NothingLeaks)' \
-		-faults=$(or $(FAULTS),1000) -kills=10 -cycles=500 $(if $(SEED),-seed=$(SEED))
+	@scripts/test ./cli/journeys -v -timeout=3h -run='$(or $(SOAK),UnderFaults|KilledAtRandom|NothingLeaks|ReplicasSend)' \
+		-faults=$(or $(FAULTS),1000) -kills=10 -cycles=500 -replica-mib=2000 $(if $(SEED),-seed=$(SEED))
 
 ## fuzz: run each fuzzer for FUZZTIME
 fuzz:

@@ -149,7 +149,11 @@ func (b *bridge) runOutput(ctx context.Context, a *runOutputArgs) (*reply, error
 		}
 	}
 	if q := run.GetQuestion(); q != nil {
-		r.line("question_id: %s", q.GetId()).line("%s: %s", map[bool]string{true: "approval", false: "question"}[q.GetApproval()], clipText(q.GetText(), pageBytes/3)).
+		kind := "question"
+		if q.GetApproval() {
+			kind = "approval"
+		}
+		r.line("question_id: %s", q.GetId()).line("%s: %s", kind, clipText(q.GetText(), pageBytes/3)).
 			block("options: ", strings.Join(q.GetOptions(), " | ")).line("next: call agent_reply")
 	}
 	if run.Ended() {
@@ -166,7 +170,11 @@ func (r *reply) events(all []*api.RunEvent) *reply {
 		case kind == api.RunEvent_KIND_TEXT && i > 0 && all[i-1].GetKind() == kind:
 			r.text = append(r.text, e.GetText()...)
 		case kind != api.RunEvent_KIND_STATE && kind != api.RunEvent_KIND_USAGE:
-			r.line("[%s] %s", kind.Word(), clipText(e.GetText(), map[bool]int{true: pageBytes / 2, false: shown}[kind == api.RunEvent_KIND_TEXT]))
+			limit := shown
+			if kind == api.RunEvent_KIND_TEXT {
+				limit = pageBytes / 2
+			}
+			r.line("[%s] %s", kind.Word(), clipText(e.GetText(), limit))
 		}
 	}
 	return r

@@ -11,6 +11,7 @@ import (
 	"net/http/httptest"
 	"net/http/httputil"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -118,7 +119,8 @@ type browser struct {
 // newBrowser starts one on this machine or, given a dial, on that network.
 func newBrowser(t testing.TB, dial dialer) *browser {
 	options := append(chromedp.DefaultExecAllocatorOptions[:], chromedp.NoSandbox, chromedp.IgnoreCertErrors, chromedp.WSURLReadTimeout(time.Minute),
-		chromedp.Env("HOME="+t.TempDir()))
+		// By default it dies with the thread that starts it, and inNamespace ends threads.
+		chromedp.ModifyCmdFunc(func(*exec.Cmd) {}), chromedp.Env("HOME="+t.TempDir()))
 	if dial != nil {
 		proxy := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			if !strings.HasSuffix(r.URL.Hostname(), ".test.ts.net") {

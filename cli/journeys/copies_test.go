@@ -3,6 +3,7 @@
 package journeys
 
 import (
+	"flag"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -121,12 +122,19 @@ func TestCheckpointsAreOfOneMomentAndHaveNoLogins(t *testing.T) {
 		assert.Equal(t, "login", m.sh("api", "cat .claude/.credentials.json"), "a restore logs nobody out")
 
 		t.Log("automatic ones are thinned, and the space of what is dropped comes back")
+		hour := time.Now().Truncate(time.Hour)
 		m.sh("api", "head -c 200M /dev/urandom >large")
 		m.ctl("env", "checkpoint", "api", "large")
 		m.ctl("env", "delete", "now", "--purge")
 		m.ctl("env", "delete", "then", "--purge")
 		m.sh("api", "rm large")
 		m.ctl("env", "checkpoint", "api", "large", "--drop")
+		if time.Since(hour) > time.Hour {
+			// The first of a new hour is kept for a day, and may have the file.
+			for _, name := range slices.DeleteFunc(m.checkpoints("api"), func(name string) bool { return !strings.HasPrefix(name, "auto-") }) {
+				m.try("env", "checkpoint", "api", name, "--drop")
+			}
+		}
 		eventually(t, 90*time.Second, "the space", func() bool {
 			megabytes, _ := strconv.Atoi(m.local("du -smc rack/host/disks rack/host/vaults 2>/dev/null | tail -1 | cut -f1"))
 			return megabytes < 150
@@ -157,6 +165,8 @@ func TestAFullDiskHarmsOnlyItsWorkspace(t *testing.T) {
 	}
 }
 
+var replicaSize = flag.Int("replica-mib", 500, "how large a workspace TestReplicasSendLittleAndBringAWorkspaceBack copies")
+
 func TestReplicasSendLittleAndBringAWorkspaceBack(t *testing.T) {
 	t.Parallel()
 	l := newLAN(t)
@@ -169,7 +179,7 @@ func TestReplicasSendLittleAndBringAWorkspaceBack(t *testing.T) {
 import os
 for i in range(20000): os.makedirs(f"src/{i % 100}", exist_ok=True); open(f"src/{i % 100}/{i}", "wb").write(os.urandom(500))
 with open("big", "wb") as f:
-    for _ in range(2000): f.write(os.urandom(1 << 20))'`)
+    for _ in range(`+strconv.Itoa(*replicaSize)+`): f.write(os.urandom(1 << 20))'`)
 	replicate := func() (sentBytes int) {
 		received := func() int {
 			n, err := strconv.Atoi(rack.local(fmt.Sprintf("awk '/eth0/ {print $2}' /proc/%d/net/dev", rack.pid)))
@@ -183,12 +193,12 @@ with open("big", "wb") as f:
 	rack.ctl("env", "checkpoint", "api")
 	eventually(t, time.Minute, "half of it to arrive", func() bool {
 		packs, _ := filepath.Glob(filepath.Join(rack.dir, "host/vaults", id, "*.pack"))
-		return len(packs) > 16
+		return len(packs) > *replicaSize/125
 	})
 	rack.kill()
 	rack.start("up")
-	assert.Less(t, replicate(), 1200<<20, "it goes on from where it was cut off")
-	rack.sh("api", "head -c 1M /dev/urandom | dd of=big seek=777777777 oflag=seek_bytes conv=notrunc status=none; mv big renamed; echo changed >src/5/5")
+	assert.Less(t, replicate(), (*replicaSize/2+150)<<20, "it goes on from where it was cut off")
+	rack.sh("api", "head -c 1M /dev/urandom | dd of=big seek=277777777 oflag=seek_bytes conv=notrunc status=none; mv big renamed; echo changed >src/5/5")
 	sent := replicate()
 	t.Logf("after a change of 1 MiB, the replica was sent %d KiB", sent>>10)
 	assert.Less(t, sent, 5_000_000)

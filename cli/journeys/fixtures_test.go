@@ -8,7 +8,6 @@ import (
 	"net/http/httptest"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"regexp"
 	"strings"
 	"sync"
@@ -47,7 +46,7 @@ func workspace(t testing.TB, flags ...string) (laptop *machine, env string) {
 	t.Helper()
 	shared.once.Do(func() {
 		shared.host = unmanaged(t, "rack")
-		shared.host.start("up", "--name=rack", "--member=alice", "--listen", freeAddr(), "--base-image", filepath.Join(bin, "full.tar"))
+		shared.host.start("up", "--name=rack", "--member=alice", "--listen", freeAddr(), full())
 		shared.laptop = shared.host.admit(unmanaged(t, "laptop"), "")
 	})
 	require.NotNil(t, shared.laptop, "the shared mesh did not start")

@@ -73,8 +73,6 @@ func setUp() (err error) {
 
 func freeAddr() string { return fmt.Sprint("127.0.0.1:", lastPort.Add(1)) }
 
-func slim() string { return "--base-image=" + filepath.Join(bin, "slim.tar") }
-
 // machine is one node, and the place where its user types.
 type machine struct {
 	t         testing.TB
@@ -247,6 +245,7 @@ func (m *machine) startCommand(args ...string) *exec.Cmd {
 // start runs `meshd up` or `meshd join`, detached.
 func (m *machine) start(args ...string) *machine {
 	m.t.Helper()
+	m.borrowImage(args)
 	r := parseReport[struct{ Pid int }](m.t, finish(m.startCommand(args...)))
 	require.Nil(m.t, r.Failure, "%s: meshd %v", m.name, args)
 	m.pid = r.Data.Pid

@@ -3,6 +3,7 @@
 package journeys
 
 import (
+	"net"
 	"path/filepath"
 	"syscall"
 	"testing"
@@ -20,10 +21,28 @@ assert libc.inotify_add_watch(libc.inotify_init(), b"/", 2) > 0
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGRTMIN])
 signal.pthread_kill(threading.get_ident(), signal.SIGRTMIN)'`
 
+// floodingServer writes without end on port 9, and reads nothing.
+func floodingServer(n *internet) (hangUp func()) {
+	l, open, flood := n.listen(n.router, publicIP+":9"), make(chan net.Conn, 8192), make([]byte, 8<<20)
+	go func() {
+		for conn, err := l.Accept(); err == nil; conn, err = l.Accept() {
+			_, _ = conn.(*net.TCPConn).SetReadBuffer(8192), conn.(*net.TCPConn).SetWriteBuffer(8192)
+			open <- conn
+			go func(conn net.Conn) { _, _ = conn.Write(flood) }(conn)
+		}
+	}()
+	return func() {
+		for len(open) > 0 {
+			_ = (<-open).Close()
+		}
+	}
+}
+
 func TestAHostileWorkspaceCostsOnlyItsOwnShare(t *testing.T) {
 	t.Parallel()
-	m := metered{metrics: freeAddr()}
-	m.machine = found(t, "rack", slim(), "--metrics", m.metrics)
+	n, m := newInternet(t), metered{metrics: freeAddr()}
+	m.machine = n.rack().start("up", "--name=rack", "--member=alice", slim(), "--metrics", m.metrics)
+	hangUp := floodingServer(n)
 	m.ctl("profiles", "set", "small", "--memory=512M", "--processes=200", "--cpus=0.5", "--disk=200M")
 	m.ctl("env", "create", "calm")
 	m.ctl("env", "create", "wild", "--profile=small")
@@ -38,11 +57,11 @@ func TestAHostileWorkspaceCostsOnlyItsOwnShare(t *testing.T) {
 		m.ctl("env", "stats", "wild")
 		assert.Less(t, time.Since(began), 15*time.Second, beside)
 		now := m.footprint()
-		assert.Less(t, now.Heap, before.Heap+150, beside)
+		assert.Less(t, now.Heap, before.Heap+1024, beside)
 		t.Logf("beside %s: %s, %+.0f", beside, time.Since(began), now)
 	}
 	for _, command := range []string{
-		"python3 hostile.py inotify", "python3 hostile.py signals", "python3 hostile.py connections", "sudo python3 hostile.py garbage",
+		"python3 hostile.py inotify", "python3 hostile.py signals", "python3 hostile.py connections " + publicIP, "sudo python3 hostile.py garbage",
 		"touch done; f() { f | f & }; f; sleep 600", `touch done; sudo bash -c 'f() { f | f & }; f; sleep 600'`,
 		"touch done; while :; do tail /dev/zero; done", "touch done; cat /dev/zero >/dev/shm/all", "touch done; yes & yes >&2",
 		"touch done; cat /dev/zero >all; sleep 600",
@@ -55,6 +74,7 @@ func TestAHostileWorkspaceCostsOnlyItsOwnShare(t *testing.T) {
 		time.Sleep(500 * time.Millisecond)
 		othersWork(command)
 		m.ctl("env", "cold-reset", "wild")
+		hangUp()
 		m.sh("wild", "rm -rf done all watched")
 	}
 

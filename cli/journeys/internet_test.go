@@ -192,5 +192,3 @@ func (m *machine) local(text string) string {
 }
 
 func (m *machine) home() string { return filepath.Dir(m.dir) }
-
-func full() string { return "--base-image=" + filepath.Join(bin, "full.tar") }

@@ -36,7 +36,7 @@ type metered struct {
 
 func (m metered) footprint() (f footprint) {
 	m.t.Helper()
-	text := m.local(fmt.Sprintf("curl -sf -o /dev/null '%s/debug/pprof/heap?gc=1' -o /dev/null '%[1]s/debug/pprof/heap?gc=1' %[1]s/metrics", m.metrics))
+	text := m.local(fmt.Sprintf("nsenter -t %[2]d -n curl -sf -o /dev/null '%[1]s/debug/pprof/heap?gc=1' -o /dev/null '%[1]s/debug/pprof/heap?gc=1' %[1]s/metrics", m.metrics, m.pid))
 	metric := func(name string) float64 {
 		_, rest, _ := strings.Cut(text, "\n"+name+" ")
 		value, err := strconv.ParseFloat(strings.Fields(rest)[0], 64)

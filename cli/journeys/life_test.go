@@ -106,8 +106,10 @@ func TestPurgeWorksOnAFullDisk(t *testing.T) {
 	m.start("up", "--listen", freeAddr(), slim(), "--storage=dir")
 	m.ctl("env", "create", "other")
 	m.ctl("env", "create", "hog")
-	assert.Contains(t, m.try("exec", "cat /dev/zero >big; sync; cat /dev/zero >rest").stderr, "No space left")
+	m.sh("hog", "head -c 50M /dev/zero >big")
+	assert.Contains(t, m.local("! cat /dev/zero 2>&1 >rack/filler; sync -f rack; ! cat /dev/zero 2>&1 >rack/rest"), "No space left")
 	m.agent().refused("DISK_FULL", "file_write", args{"environment": "other", "path": "note", "content": strings.Repeat("x", 1<<20)})
 	m.ctl("env", "delete", "hog", "--purge")
-	m.sh("other", "head -c 100M /dev/zero >fits")
+	m.local("head -c 40M /dev/zero >rack/fits; rm rack/filler rack/fits")
+	eventually(t, 20*time.Second, "writes to work again", func() bool { return m.try("exec", "-e", "other", "head -c 50M /dev/zero >fits").code == 0 })
 }

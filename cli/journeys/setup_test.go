@@ -24,7 +24,9 @@ func TestClientsAcceptTheirEntries(t *testing.T) {
 		ln -s ../dotfiles/codex .codex/config.toml; echo '{"mcpServers": {' >.cursor/mcp.json`)
 	assert.Contains(t, m.ctl("config", "codex", "--dry-run"), "\n+[mcp_servers.meshd]\n")
 	assert.Equal(t, "2", m.local("wc -l <dotfiles/codex"))
-	assertSentence(t, m.try("config"), 1, ".cursor/mcp.json", "correct it")
+	partly := m.try("config")
+	assert.Regexp(t, `codex +changed.*\ncursor +failed`, partly.stdout)
+	assertSentence(t, outcome{stderr: partly.stderr, code: partly.code}, 1, ".cursor/mcp.json", "correct it")
 	assert.Equal(t, "{\"mcpServers\": {\n640\n../dotfiles/codex", m.local("cat .cursor/mcp.json; stat -c %a dotfiles/codex; readlink .codex/config.toml"))
 	assert.Regexp(t, `client codex +runs /\S+/meshctl mcp --state-dir`, m.try("doctor").stdout)
 

@@ -54,9 +54,11 @@ func (t *txn) registerEnv(r *api.Command_RegisterEnv) error {
 	env := clone(r.GetEnv())
 	// Its ports and domains may be another's by now.
 	env.Node, env.Lease, env.Previews, env.Move, env.ReplicaNodes = t.caller.GetId(), nil, nil, nil, nil
+	check := t.mayRegister
 	if r.GetLate() {
-		env.Name = t.freeEnvName(env)
-	} else if err := t.mayRegister(env); err != nil {
+		env.Name, check = t.freeEnvName(env), t.checkLabels
+	}
+	if err := check(env); err != nil {
 		return err
 	}
 	t.placeReplicas(env)

@@ -73,7 +73,10 @@ if [ -n "$3" ]; then git checkout --quiet "$3" -- 2>/dev/null || { git fetch --q
 		s.say("cloning " + u.String())
 		err := s.w.quietly(ctx, &api.StartRequest{Argv: []string{"sh", "-ec", clone, "clone", u.String(), s.project.GetDir(), seed.Ref}})
 		if fault.Is(err, fault.RemoteFailed) {
-			flags := map[bool]string{true: " --team " + s.request.GetTeam() + " --mine"}[s.request.GetTeam() != ""]
+			flags := ""
+			if team := s.request.GetTeam(); team != "" {
+				flags = " --team " + team + " --mine"
+			}
 			return fault.New(fault.NotFound, "cannot clone %s: %s", u, fault.From(err).Message).
 				Fix("check the URL and the ref; a private repository needs `meshctl secret set GIT_TOKEN --host %s%s`", u.Host, flags)
 		} else if err != nil {

@@ -137,7 +137,11 @@ func (s copies) Fetch(r *api.FetchRequest, stream grpc.ServerStreamingServer[api
 	}
 	t.stagedAt.Store(time.Now().Unix())
 	defer func() { t.stagedAt.Store(time.Now().Unix()) }()
-	return w.Stage(ctx, source, map[bool]string{true: r.GetMove()}[r.GetPurpose() == api.FetchRequest_PURPOSE_FINISH])
+	finishes := ""
+	if r.GetPurpose() == api.FetchRequest_PURPOSE_FINISH {
+		finishes = r.GetMove()
+	}
+	return w.Stage(ctx, source, finishes)
 }
 
 // mirror drops nothing until all that is offered has come.

@@ -100,5 +100,9 @@ func (e *Edge) findLocal(r *http.Request) (*visit, error) {
 	if env.Preview(uint32(number)) == nil || !e.Directory.Roster().MayUse(e.Directory.Self().GetMember(), env) {
 		return nil, errNoPreview
 	}
-	return &visit{env: env, preview: env.Preview(uint32(number)), origin: e.localOrigin, marked: true, prefix: map[bool]string{true: "/" + name}[hostname(r) == "127.0.0.1"]}, nil
+	prefix := ""
+	if hostname(r) == "127.0.0.1" {
+		prefix = "/" + name
+	}
+	return &visit{env: env, preview: env.Preview(uint32(number)), origin: e.localOrigin, marked: true, prefix: prefix}, nil
 }

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
@@ -165,6 +166,13 @@ func (e *Engine) Containers(ctx context.Context) ([]*Container, error) {
 		if status.Status != containerd.Created && status.Status != containerd.Stopped {
 			// If it ends just now, the container counts as dead, which it is.
 			_ = c.track(task.Pid())
+		}
+	}
+	// A container's cgroup is made before its entry.
+	cgroups, _ := os.ReadDir(string(e.cgroup("").V2()))
+	for _, dir := range cgroups {
+		if id := dir.Name(); dir.IsDir() && !slices.ContainsFunc(found, func(c *Container) bool { return c.ID == id }) {
+			found = append(found, &Container{ID: id, Cgroup: e.cgroup(id), engine: e})
 		}
 	}
 	return found, nil

@@ -65,9 +65,13 @@ type programs struct{ self, shim, guest, runc string }
 func Checks() []fault.Finding {
 	found, err := findPrograms()
 	release, kernelErr := checkKernel()
+	cgroups := "v1, with a v2 hierarchy"
+	if cgroup.Unified() {
+		cgroups = "v2"
+	}
 	return []fault.Finding{
 		fault.Found("programs", found.runc+", meshd-shim and meshd-guest", err), fault.Found("kernel", release, kernelErr),
-		fault.Found("cgroups", map[bool]string{true: "v2", false: "v1, with a v2 hierarchy"}[cgroup.Unified()], cgroup.Check()),
+		fault.Found("cgroups", cgroups, cgroup.Check()),
 	}
 }
 

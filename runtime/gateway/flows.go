@@ -39,6 +39,7 @@ func (g *Gateway) acceptTCP(request *tcp.ForwarderRequest) {
 		return
 	}
 	defer f.end()
+	f.cramped = !g.findRoom(ctx)
 	to := asked(request.ID())
 	serve, err := g.planTCP(ctx, f, to)
 	if err != nil {
@@ -52,6 +53,10 @@ func (g *Gateway) acceptTCP(request *tcp.ForwarderRequest) {
 	}
 	// The workspace may have gone without a word, as when it was stopped.
 	endpoint.SocketOptions().SetKeepAlive(true)
+	if f.cramped {
+		endpoint.SocketOptions().SetReceiveBufferSize(crampedBuffer, true)
+		endpoint.SocketOptions().SetSendBufferSize(crampedBuffer, true)
+	}
 	conn := gonet.NewTCPConn(&queue, endpoint)
 	context.AfterFunc(ctx, func() { _ = conn.Close() })
 	serve(conn)
@@ -79,6 +84,9 @@ func (g *Gateway) planTCP(ctx context.Context, f *flow, to netip.AddrPort) (serv
 // connect dials for a flow, and closes the connection when that ends.
 func (g *Gateway) connect(ctx context.Context, f *flow, network string, t target) (net.Conn, error) {
 	conn, r, err := g.dial(ctx, network, t)
+	if socket, ok := conn.(*net.TCPConn); ok && f.cramped {
+		_, _ = socket.SetReadBuffer(crampedBuffer), socket.SetWriteBuffer(crampedBuffer)
+	}
 	if err == nil {
 		context.AfterFunc(ctx, func() { _ = conn.Close() })
 		g.follow(ctx, f, r)
@@ -144,6 +152,7 @@ func (g *Gateway) acceptUDP(request *udp.ForwarderRequest) (handled bool) {
 		f.end()
 		return false
 	}
+	endpoint.SocketOptions().SetReceiveBufferSize(2*crampedBuffer, true)
 	conn, to := gonet.NewUDPConn(&queue, endpoint), asked(request.ID())
 	context.AfterFunc(ctx, func() { _ = conn.Close() })
 	go func() {

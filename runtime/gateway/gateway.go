@@ -26,6 +26,8 @@ import (
 const (
 	maxFlows    = 4096
 	maxRefusals = 500
+	// Buffers are the node's memory, outside the workspace's limit. So past roomyFlows connections, they are crampedBuffer.
+	roomyFlows, crampedBuffer = 64, 32 << 10
 )
 
 // Rules are what one workspace may do just now.
@@ -88,11 +90,15 @@ type Gateway struct {
 	// checked is the rules that every flow is known to pass.
 	checked Rules
 	flows   map[*flow]struct{}
+	// roomy counts the TCP flows that have full-sized buffers.
+	roomy int
 }
 
 // flow is one connection of the workspace's.
 type flow struct {
 	end context.CancelFunc
+	// cramped flows have small buffers.
+	cramped bool
 	// route is nil until it leads anywhere.
 	route *route
 }
@@ -222,4 +228,20 @@ func (l *Log) List() []*api.Refusal {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return slices.Clone(l.items)
+}
+
+// findRoom reports whether a flow may have full-sized buffers, until ctx ends.
+func (g *Gateway) findRoom(ctx context.Context) bool {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.roomy >= roomyFlows {
+		return false
+	}
+	g.roomy++
+	context.AfterFunc(ctx, func() {
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		g.roomy--
+	})
+	return true
 }

@@ -31,7 +31,11 @@ func (h *Host) proxyFor(t target) *url.URL {
 	if h.proxy == nil {
 		return nil
 	}
-	proxy, _ := h.proxy(&url.URL{Scheme: map[bool]string{true: "http", false: "https"}[t.port == portHTTP], Host: t.String()})
+	scheme := "https"
+	if t.port == portHTTP {
+		scheme = "http"
+	}
+	proxy, _ := h.proxy(&url.URL{Scheme: scheme, Host: t.String()})
 	return proxy
 }
 

@@ -157,7 +157,11 @@ func (g *Gateway) dial(ctx context.Context, network string, t target) (conn net.
 		return conn, r, err
 	}
 	for i, addr := range r.addrs {
-		trying, cancel := context.WithTimeout(ctx, map[bool]time.Duration{true: nextAddressTime, false: dialTime}[i+1 < len(r.addrs)])
+		limit := dialTime
+		if i+1 < len(r.addrs) {
+			limit = nextAddressTime
+		}
+		trying, cancel := context.WithTimeout(ctx, limit)
 		conn, err = g.host.dialAddr(trying, network, netip.AddrPortFrom(addr, t.port))
 		if cancel(); err == nil {
 			break

@@ -88,7 +88,10 @@ func (g *Gateway) relayRequest(w http.ResponseWriter, r *http.Request, f *flow, 
 		used, err = g.inject(ctx, r.Header, to)
 	}
 	fail := func(w http.ResponseWriter, _ *http.Request, err error) {
-		status := map[bool]int{true: http.StatusForbidden, false: http.StatusBadGateway}[errors.As(err, new(refusal))]
+		status := http.StatusBadGateway
+		if errors.As(err, new(refusal)) {
+			status = http.StatusForbidden
+		}
 		// An error may quote what the server sent.
 		http.Error(w, "meshd: "+used.text(err.Error()), status)
 	}

@@ -3,7 +3,6 @@
 package images
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -42,8 +41,10 @@ func (s *Store) Export(ctx context.Context, w io.Writer, disk, name string, writ
 		}()
 		top, err := s.storeStream(ctx, r)
 		_ = r.Close()
-		if failure := <-written; err != nil {
-			return cmp.Or(map[bool]error{true: failure}[!errors.Is(failure, io.ErrClosedPipe)], err)
+		if failure := <-written; err != nil && failure != nil && !errors.Is(failure, io.ErrClosedPipe) {
+			return failure
+		} else if err != nil {
+			return err
 		}
 		config.Created, config.RootFS.DiffIDs = new(time.Now()), append(config.RootFS.DiffIDs, top.Digest)
 		if len(config.History) > 0 {

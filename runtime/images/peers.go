@@ -87,8 +87,11 @@ func (s *Store) askPeers(ctx context.Context, stored string, progress Progress) 
 	if peers == nil {
 		return false
 	}
-	// Long enough for a peer to finish building the base image.
-	patience := map[bool]time.Duration{true: 15 * time.Minute, false: 5 * time.Second}[stored == api.BaseImage || stored == api.BrowserImage]
+	patience := 5 * time.Second
+	if stored == api.BaseImage || stored == api.BrowserImage {
+		// Long enough for a peer to finish building it.
+		patience = 15 * time.Minute
+	}
 	for _, peer := range (*peers)() {
 		asking, cancel := context.WithTimeout(ctx, patience)
 		part, err := peer.FindImage(asking, &api.ImageQuery{Name: stored, Architecture: runtime.GOARCH})

@@ -41,7 +41,10 @@ func translate(name string, value []byte, toHost bool) []byte {
 		for entry := range slices.Chunk(value[min(4, len(value)):], 8) {
 			if len(entry) == 8 && (entry[0] == aclUser || entry[0] == aclGroup) {
 				id := binary.LittleEndian.Uint32(entry[4:]) % layout.IDCount
-				binary.LittleEndian.PutUint32(entry[4:], id+map[bool]uint32{true: layout.FirstID}[toHost])
+				if toHost {
+					id += layout.FirstID
+				}
+				binary.LittleEndian.PutUint32(entry[4:], id)
 			}
 		}
 		return value

@@ -55,7 +55,10 @@ func (s Scan) Run(ctx context.Context, dir string) (Manifest, error) {
 
 func (s *Scan) stamp(stat *unix.Stat_t) uint64 {
 	// The kernel's clock for files moves in ticks, or on some file systems in seconds.
-	tick := map[bool]time.Duration{true: 2 * time.Second, false: 20 * time.Millisecond}[stat.Ctim.Nsec == 0]
+	tick := 20 * time.Millisecond
+	if stat.Ctim.Nsec == 0 {
+		tick = 2 * time.Second
+	}
 	if time.Unix(stat.Ctim.Unix()).After(s.Settled.Add(-tick)) {
 		return 0
 	}

@@ -25,7 +25,10 @@ func Thin(all []*api.Checkpoint, now time.Time, budget int64) []*api.Checkpoint 
 	for i, c := range slices.Backward(all) {
 		counts[c.GetKind()]++
 		at, n := c.GetTakenAt().AsTime(), counts[c.GetKind()]
-		period := map[bool]time.Duration{true: time.Hour, false: day}[now.Sub(at) < day]
+		period := day
+		if now.Sub(at) < day {
+			period = time.Hour
+		}
 		first := !slices.ContainsFunc(all[:i], func(earlier *api.Checkpoint) bool {
 			return earlier.GetKind() == c.GetKind() && earlier.GetTakenAt().AsTime().Truncate(period).Equal(at.Truncate(period))
 		})

@@ -232,7 +232,10 @@ func (o *Output) finish(result Result, err error) int {
 		e.Status, e.Failure = "failed", &Failure{f.Code, f.Meaning().Kind, f.Message, f.Hint, f.Meaning().Retryable}
 	}
 	if o.format == NDJSON {
-		e.SchemaVersion, e.Type = "meshctl.events.v1", map[bool]string{true: "completed", false: "failed"}[err == nil]
+		e.SchemaVersion, e.Type = "meshctl.events.v1", "completed"
+		if err != nil {
+			e.Type = "failed"
+		}
 	}
 	var printErr error
 	if o.format != Text {

@@ -93,7 +93,9 @@ type conversation struct {
 	out     *transcript
 	next    *api.RunRequest
 	// run is the one under way, or nil.
-	run   *api.Run
+	run *api.Run
+	// late has the notes that came as it was ending, which are the next prompt.
+	late  []string
 	usage *api.Usage
 	pages chan *api.RunPage
 	lost  chan error
@@ -202,6 +204,7 @@ func (v *conversation) converse(ctx context.Context, messages <-chan string, int
 			if v.run.Ended() && !page.GetMore() {
 				v.out.ending(v.run)
 				v.usage, v.run = v.usage.Add(v.run.GetUsage()), nil
+				err, v.late = v.say(ctx, strings.Join(v.late, "\n")), nil
 			}
 		case err = <-v.lost:
 			v.run = nil
@@ -225,7 +228,10 @@ func (v *conversation) say(ctx context.Context, message string) error {
 		return attach(v.next, strings.Trim(rest, ` '"`))
 	case v.run != nil:
 		_, err := v.ofRun(v.run.GetId()).Agents.Reply(ctx, replyTo(v.run, message))
-		return err
+		if !fault.Is(err, fault.Conflict) || v.run.GetQuestion() != nil {
+			return err
+		}
+		v.late = append(v.late, message)
 	default:
 		v.next.Prompt = message
 		run, err := v.inside().StartRun(ctx, v.next)

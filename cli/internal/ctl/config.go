@@ -68,7 +68,10 @@ func configure(c *app.Call) (result, error) {
 		}
 		return v
 	})
-	changed := map[bool]string{true: "would change", false: "changed"}[c.Bool("dry-run")]
+	changed := "changed"
+	if c.Bool("dry-run") {
+		changed = "would change"
+	}
 	r := app.Table(items, "no MCP client is installed; name one to set it up anyway", "CLIENT RESULT FILE", func(v clientView) []string {
 		return []string{v.Client, cmp.Or(when(v.Failure != "", "failed"), when(v.Changed, changed), "unchanged"), v.Path}
 	})

@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"errors"
 	"os"
 	"strings"
@@ -92,7 +93,10 @@ func rootsNode(c *app.Call, dir statedir.Dir) bool {
 func down(c *app.Call) (app.Result, error) {
 	if !c.Bool("all") {
 		s, err := offline(c, nil)
-		return app.Say(s, "%s", map[bool]string{true: "the node is down; workspaces keep running", false: "the node was not running"}[s.WasRunning]), err
+		if !s.WasRunning {
+			return app.Say(s, "the node was not running"), err
+		}
+		return app.Say(s, "the node is down; workspaces keep running"), err
 	}
 	prepareProcess()
 	s, err := offline(c, node.StopWorkspaces)
@@ -148,5 +152,5 @@ func recoverQuorum(c *app.Call) (app.Result, error) {
 		return fault.New(fault.Usage, "this would end every lease and remove the voters [%s] from the mesh, with their workspaces", strings.Join(removed, ", ")).
 			Fix("if they are gone for good, add --yes, and --keep NODE for any that is not")
 	})
-	return app.Say(struct{ Removed []string }{removed}, "this host is now the only voter, and [%s] are out; start it with `meshd up -d`", strings.Join(removed, ", ")), err
+	return app.Say(struct{ Removed []string }{removed}, "this host is now the only voter (removed: %s); start it with `meshd up -d`", cmp.Or(strings.Join(removed, ", "), "none")), err
 }

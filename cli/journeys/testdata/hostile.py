@@ -32,12 +32,19 @@ def signals() -> None:
 
 
 def connections() -> None:
-    for n in range(12000):
-        held.append(socket.socket(type=[socket.SOCK_STREAM, socket.SOCK_DGRAM][n % 2]))
+    """Fills every buffer on the way to a server that reads nothing, and on the way back."""
+    for n in range(7000):
+        held.append(socket.socket(type=socket.SOCK_STREAM if n % 8 else socket.SOCK_DGRAM))
+        held[-1].setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8192)
+        held[-1].setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 8192)
         held[-1].setblocking(False)
-        held[-1].connect_ex(("192.0.0.1", 53))
-        with contextlib.suppress(OSError):
-            held[-1].send(b"\xff")
+        held[-1].connect_ex((sys.argv[2], 9))
+        if n % 100 == 0:
+            time.sleep(0.02)
+    for _ in range(30):
+        for connection in held:
+            with contextlib.suppress(OSError):
+                connection.send(bytes(16384))
 
 
 def garbage() -> None:

@@ -8,6 +8,7 @@ import (
 	"net"
 	"sync"
 
+	"golang.org/x/sync/semaphore"
 	"google.golang.org/grpc"
 
 	"github.com/meshd-project/meshd/mesh/api"
@@ -139,6 +140,8 @@ func (c *Conn) drain() {
 var (
 	smallBuffers = sync.Pool{New: func() any { return new(make([]byte, smallSize)) }}
 	largeBuffers = sync.Pool{New: func() any { return new(make([]byte, packetSize)) }}
+	// largeInUse keeps thousands of stalled connections from holding one each.
+	largeInUse = semaphore.NewWeighted(256)
 )
 
 // pass copies until from ends, and passes the end on. Most connections are idle
@@ -152,8 +155,10 @@ func pass(to io.Writer, from io.Reader) error {
 				err = failure
 			}
 		}
-		pool.Put(buffer)
-		if pool = &smallBuffers; n >= smallSize {
+		if pool.Put(buffer); pool == &largeBuffers {
+			largeInUse.Release(1)
+		}
+		if pool = &smallBuffers; n >= smallSize && err == nil && largeInUse.TryAcquire(1) {
 			pool = &largeBuffers
 		}
 		if half, ok := to.(interface{ CloseWrite() error }); ok && errors.Is(err, io.EOF) {

@@ -100,7 +100,11 @@ func (j journal) read(from, to uint64, limit int) (events []*api.RunEvent, next 
 		if protodelim.UnmarshalFrom(r, e) != nil {
 			break
 		}
-		events, next, limit = append(events, e), next+uint64(protowire.SizeBytes(proto.Size(e))), limit-len(e.GetText())-map[bool]int{true: 1, false: 16}[e.GetKind() == api.RunEvent_KIND_TEXT]
+		framing := 16
+		if e.GetKind() == api.RunEvent_KIND_TEXT {
+			framing = 1
+		}
+		events, next, limit = append(events, e), next+uint64(protowire.SizeBytes(proto.Size(e))), limit-len(e.GetText())-framing
 	}
 	return events, next
 }

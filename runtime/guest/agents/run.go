@@ -201,8 +201,13 @@ func (r *run) reply(ctx context.Context, reply *api.RunReply) error {
 	q, agent, changed := r.record.GetQuestion(), r.agent, r.changed.Next()
 	err := r.checkReply(reply)
 	if err == nil {
-		verdict := map[bool]string{true: "allowed ", false: "denied "}[reply.GetAllow()]
-		r.log(&api.RunEvent{Kind: api.RunEvent_KIND_REPLY, Text: strings.TrimSpace(map[bool]string{true: verdict}[q.GetApproval()] + reply.GetText())})
+		verdict := ""
+		if q.GetApproval() && reply.GetAllow() {
+			verdict = "allowed "
+		} else if q.GetApproval() {
+			verdict = "denied "
+		}
+		r.log(&api.RunEvent{Kind: api.RunEvent_KIND_REPLY, Text: strings.TrimSpace(verdict + reply.GetText())})
 		if q != nil {
 			r.replies <- reply
 			r.replies, changed = nil, r.changed.Next()

@@ -106,8 +106,11 @@ func (n *session) enter(dir string) (*workTree, error) {
 	if _, err := w.text("init", "--quiet", "--bare", "--template=", gitDir); err != nil {
 		return nil, err
 	}
-	// In a home directory, the hidden files are programs' own.
-	ignored := "node_modules/\n__pycache__/\n.venv/\n" + map[bool]string{true: "/.*\n"}[dir == n.user.Home]
+	ignored := "node_modules/\n__pycache__/\n.venv/\n"
+	if dir == n.user.Home {
+		// There, the hidden files are programs' own.
+		ignored += "/.*\n"
+	}
 	w.gitDir, w.index, n.borrowed = gitDir, index, append(n.borrowed, filepath.Join(gitDir, "objects"))
 	return w, errors.Join(os.Mkdir(filepath.Join(gitDir, "info"), 0o755), os.WriteFile(filepath.Join(gitDir, "info/exclude"), []byte(ignored), 0o644))
 }

@@ -102,7 +102,10 @@ func (s *Service) writeGitSettings() {
 		if host := login.GetHost(); !slices.Contains(hosts, host) {
 			hosts = append(hosts, host)
 			// Bitbucket is the one forge that minds the name that goes with a token.
-			name := map[bool]string{true: "x-token-auth", false: "x-access-token"}[host == "bitbucket.org"]
+			name := "x-access-token"
+			if host == "bitbucket.org" {
+				name = "x-token-auth"
+			}
 			fmt.Fprintf(&text, "[credential \"https://%s\"]\n\thelper =\n\thelper = \"!f() { echo username=%s; echo password=%s; }; f\"\n", host, name, login.GetPlaceholder())
 		}
 	}

@@ -218,7 +218,10 @@ func (c *claude) takeBlocks(m claudeMessage) {
 		switch block.Type {
 		case "text":
 			if m.Type == "assistant" && m.Parent == "" {
-				c.l.Event(api.RunEvent_KIND_TEXT, map[bool]string{false: block.Text}[c.streamed]+"\n")
+				if c.streamed {
+					block.Text = ""
+				}
+				c.l.Event(api.RunEvent_KIND_TEXT, block.Text+"\n")
 				c.streamed = false
 			}
 		case "tool_use":

@@ -83,7 +83,11 @@ func (c *codex) Open(ctx context.Context) (models []string, err error) {
 	}
 	// Its own sandbox cannot start inside a container, and the workspace is one.
 	params := codexParams{Thread: c.Session, Model: c.Model, Dir: c.Dir, Approval: "untrusted", Reviewer: "user", Sandbox: "danger-full-access"}
-	started, err := request[struct{ Thread struct{ ID string } }](ctx, c.conn, map[bool]string{true: "thread/start", false: "thread/resume"}[c.Session == ""], params)
+	method := "thread/resume"
+	if c.Session == "" {
+		method = "thread/start"
+	}
+	started, err := request[struct{ Thread struct{ ID string } }](ctx, c.conn, method, params)
 	if err != nil {
 		return nil, err
 	}
@@ -203,8 +207,11 @@ func (c *codex) asked(ctx context.Context, method string, raw json.RawMessage) (
 		Questions                []question
 	}](raw)
 	decide := func(field string, effect Effect, what string) json.RawMessage {
-		allowed, _ := c.l.Permit(ctx, effect, what)
-		return json.RawMessage(`{"` + field + `":"` + map[bool]string{true: "accept", false: "decline"}[allowed] + `"}`)
+		verdict := "decline"
+		if allowed, _ := c.l.Permit(ctx, effect, what); allowed {
+			verdict = "accept"
+		}
+		return json.RawMessage(`{"` + field + `":"` + verdict + `"}`)
 	}
 	switch method {
 	case "item/commandExecution/requestApproval":
