@@ -98,7 +98,7 @@ func (b *bridge) local(path text) (*os.Root, string, error) {
 func amount(w *api.Written) string {
 	text := fmt.Sprintf("%d bytes", w.GetSize())
 	if w.GetSha256() == nil {
-		text += fmt.Sprintf(" in %d files, each checked by sha256", w.GetFiles())
+		text += fmt.Sprintf(" in %d files, each checked by hash", w.GetFiles())
 	}
 	if w.GetSkipped() > 0 {
 		text += fmt.Sprintf("; %d sockets, pipes or devices skipped", w.GetSkipped())
@@ -127,7 +127,7 @@ func (b *bridge) upload(ctx context.Context, w *client.Workspace, a *uploadArgs)
 	if err != nil {
 		return nil, err
 	}
-	written, err := w.Upload(ctx, source, string(a.RemotePath), client.Transfer{Mode: mode, CreateDirs: bool(a.CreateDirs)})
+	written, err := w.Upload(ctx, source, string(a.RemotePath), client.Transfer{Digest: true, Mode: mode, CreateDirs: bool(a.CreateDirs)})
 	return say("uploaded %s → %s (%s)%s", source.Path, written.GetPath(), amount(written), hash(written)), err
 }
 
@@ -141,6 +141,6 @@ func (b *bridge) download(ctx context.Context, w *client.Workspace, a *downloadA
 	if err != nil {
 		return nil, err
 	}
-	written, err := client.Download(ctx, source, root, name, client.Transfer{CreateDirs: true})
+	written, err := client.Download(ctx, source, root, name, client.Transfer{Digest: true, CreateDirs: true})
 	return say("downloaded %s → %s (%s%s)", source.Path, written.GetPath(), amount(written), hash(written)), err
 }

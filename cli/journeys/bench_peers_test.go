@@ -85,8 +85,8 @@ func BenchmarkPeers(b *testing.B) {
 		name string
 		run  func(*comparison, benchMesh, rivals)
 	}{
-		{"create", compareCreation}, {"exec", compareCalls}, {"fork", compareForks}, {"transfer", compareTransfers},
-		{"preview", comparePreviews}, {"memory", compareMemory}, {"lease", compareLeases},
+		{"exec", compareCalls}, {"preview", comparePreviews}, {"transfer", compareTransfers}, {"fork", compareForks},
+		{"create", compareCreation}, {"memory", compareMemory}, {"lease", compareLeases},
 	} {
 		b.Run(part.name, func(b *testing.B) {
 			m.settle()
@@ -98,12 +98,12 @@ func BenchmarkPeers(b *testing.B) {
 func compareCreation(c *comparison, m benchMesh, r rivals) {
 	const peer = "`docker run -d` + `exec`"
 	a, pause := m.agent(), func() { time.Sleep(500 * time.Millisecond) }
-	create, docker := func() { a.startOne("env_create", args{"node": "rack2"}) }, work{20, pause, func() { r.start("bench") }}
-	c.race(target{"Create and run a command", peer, 10, 20}, work{20, pause, create}, docker)
+	create, docker := func() { a.startOne("env_create", args{"node": "rack2"}) }, work{15, pause, func() { r.start("bench") }}
+	c.race(target{"Create and run a command", peer, 10, 20}, work{15, pause, create}, docker)
 	// Spares are kept only for the image called base.
 	m.ctl("image", "import", filepath.Join(bin, "bench.tar"), "--name=unspared", "--node=rack2")
 	m.settle()
-	c.race(target{"The same with no spare ready", peer, 3, 4}, work{20, pause, func() { a.startOne("env_create", args{"node": "rack2", "image": "unspared"}) }}, docker)
+	c.race(target{"The same with no spare ready", peer, 3, 4}, work{15, pause, func() { a.startOne("env_create", args{"node": "rack2", "image": "unspared"}) }}, docker)
 	clean := func() {
 		m.removeStarted()
 		r.removeStarted()
@@ -167,19 +167,19 @@ func compareTransfers(c *comparison, m benchMesh, r rivals) {
 	defer remove("big tree")()
 	meshctl := func(args ...string) func() { return func() { m.ctl(args...) } }
 	run := func(program string, args ...string) func() { return func() { r.must(r.command(program, args...)) } }
-	c.race(target{"Upload 1 GB", "`scp`", 1, 2}, work{5, remove("big"), meshctl("cp", big, ":")}, work{5, remove("big"), run("scp", r.sshConfig(), big, "peer:")})
+	c.race(target{"Upload 1 GB", "`scp`", 1, 2}, work{3, remove("big"), meshctl("cp", big, ":")}, work{3, remove("big"), run("scp", r.sshConfig(), big, "peer:")})
 	m.ctl("cp", big, ":")
-	c.race(target{"Download 1 GB", "`scp`", 1, 2}, work{5, remove("none"), meshctl("cp", ":big", back)}, work{5, remove("none"), run("scp", r.sshConfig(), "peer:big", back)})
+	c.race(target{"Download 1 GB", "`scp`", 1, 2}, work{3, remove("none"), meshctl("cp", ":big", back)}, work{3, remove("none"), run("scp", r.sshConfig(), "peer:big", back)})
 	c.race(target{"Upload 30,000 small files", "`rsync -a` over ssh", 1, 2},
-		work{5, remove("tree"), meshctl("cp", "-r", tree, ":")}, work{5, remove("tree"), run("rsync", "-a", "-essh "+r.sshConfig(), tree, "peer:")})
+		work{3, remove("tree"), meshctl("cp", "-r", tree, ":")}, work{3, remove("tree"), run("rsync", "-a", "-essh "+r.sshConfig(), tree, "peer:")})
 	m.ctl("cp", "-r", tree, ":")
 	c.race(target{"Download 30,000 small files", "`rsync -a` over ssh", 1, 2},
-		work{5, remove("none"), meshctl("cp", "-r", ":tree", back)}, work{5, remove("none"), run("rsync", "-a", "-essh "+r.sshConfig(), "peer:tree", back)})
+		work{3, remove("none"), meshctl("cp", "-r", ":tree", back)}, work{3, remove("none"), run("rsync", "-a", "-essh "+r.sshConfig(), "peer:tree", back)})
 }
 
 func comparePreviews(c *comparison, m benchMesh, r rivals) {
 	const nginx = `mkdir -p /tmp/www; cd /tmp/www; head -c 1000 /dev/urandom >small; head -c 20000000 /dev/urandom >large
-		echo 'pid /tmp/www/pid; events {} http { access_log off; server { listen 127.0.0.1:8080; root /tmp/www; } }' >conf; sudo nginx -c /tmp/www/conf`
+		echo 'pid /tmp/www/pid; events {} http { access_log off; server { listen 127.0.0.1:8080; root /tmp/www; } }' >conf; sudo nginx -c /tmp/www/conf -e /tmp/www/log </dev/null >log 2>&1`
 	m.sh("api", nginx)
 	r.must(r.ssh("peer", nginx))
 	r.must(r.ssh("-Oforward", "-L18080:127.0.0.1:8080", "peer"))
@@ -265,7 +265,7 @@ func compareLeases(c *comparison, m benchMesh, _ rivals) {
 		member = -1
 		lock   func()
 	)
-	c.race(target{"Kill the leader, until the next grant", "etcd", 1, 2}, work{10, func() {
+	c.race(target{"Kill the leader, until the next grant", "etcd", 1, 2}, work{5, func() {
 		if killed != nil {
 			killed.start("up")
 			time.Sleep(2 * time.Second)
@@ -275,7 +275,7 @@ func compareLeases(c *comparison, m benchMesh, _ rivals) {
 		killed.kill()
 		eventually(m.t, time.Minute, "a grant", func() bool { return acquire() == nil })
 		release()
-	}}, work{10, func() {
+	}}, work{5, func() {
 		if member >= 0 {
 			e.start(member)
 			time.Sleep(2 * time.Second)

@@ -3,9 +3,14 @@ package main
 
 import (
 	"os"
+	"runtime/debug"
 
 	"github.com/meshd-project/meshd/cli/internal/app"
 	"github.com/meshd-project/meshd/cli/internal/ctl"
 )
 
-func main() { os.Exit(app.Main(ctl.Root(), os.Args)) }
+func main() {
+	// Most commands then end before their first collection.
+	debug.SetGCPercent(400)
+	os.Exit(app.Main(ctl.Root(), os.Args))
+}

@@ -36,7 +36,7 @@ const (
 	// HeaderIndex is the log index that the calling node has seen.
 	HeaderIndex Header = "meshd-index"
 	// HeaderToken is the fencing token of a call that needs the lease. As a
-	// trailer, it tells a client that the call was granted the lease anew.
+	// trailer, it tells a client that it holds a lease, and is zero unless that was granted anew.
 	HeaderToken Header = "meshd-token"
 	// HeaderMember tells a guest who is calling.
 	HeaderMember Header = "meshd-member"

@@ -1340,8 +1340,8 @@ type Batch_Piece struct {
 	// Where in the file its data begins, when resuming.
 	Offset int64  `protobuf:"varint,2,opt,name=offset,proto3" json:"offset,omitempty"`
 	Data   []byte `protobuf:"bytes,3,opt,name=data,proto3" json:"data,omitempty"`
-	// Ends a file: the hash of all of it.
-	Sha256        []byte `protobuf:"bytes,4,opt,name=sha256,proto3" json:"sha256,omitempty"`
+	// Ends a file: the XXH64 of all of it. It guards against accidents, since the connection is authenticated.
+	Checksum      []byte `protobuf:"bytes,4,opt,name=checksum,proto3" json:"checksum,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1397,9 +1397,9 @@ func (x *Batch_Piece) GetData() []byte {
 	return nil
 }
 
-func (x *Batch_Piece) GetSha256() []byte {
+func (x *Batch_Piece) GetChecksum() []byte {
 	if x != nil {
-		return x.Sha256
+		return x.Checksum
 	}
 	return nil
 }
@@ -1412,7 +1412,9 @@ type UploadMessage_Open struct {
 	Mode       *uint32   `protobuf:"varint,3,opt,name=mode,proto3,oneof" json:"mode,omitempty"`
 	CreateDirs bool      `protobuf:"varint,4,opt,name=create_dirs,json=createDirs,proto3" json:"create_dirs,omitempty"`
 	// From the first reply, when the client resumes: the path is then final.
-	Resume        string `protobuf:"bytes,5,opt,name=resume,proto3" json:"resume,omitempty"`
+	Resume string `protobuf:"bytes,5,opt,name=resume,proto3" json:"resume,omitempty"`
+	// Asks for the SHA-256 of a single file.
+	Digest        bool `protobuf:"varint,6,opt,name=digest,proto3" json:"digest,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1480,6 +1482,13 @@ func (x *UploadMessage_Open) GetResume() string {
 		return x.Resume
 	}
 	return ""
+}
+
+func (x *UploadMessage_Open) GetDigest() bool {
+	if x != nil {
+		return x.Digest
+	}
+	return false
 }
 
 var File_files_proto protoreflect.FileDescriptor
@@ -1576,26 +1585,27 @@ const file_files_proto_rawDesc = "" +
 	"\x04text\x18\x03 \x01(\fR\x04text\"6\n" +
 	"\bPosition\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\fR\x04path\x12\x16\n" +
-	"\x06offset\x18\x02 \x01(\x03R\x06offset\"\xd9\x01\n" +
+	"\x06offset\x18\x02 \x01(\x03R\x06offset\"\xdd\x01\n" +
 	"\x05Batch\x12-\n" +
 	"\x06pieces\x18\x01 \x03(\v2\x15.meshd.v1.Batch.PieceR\x06pieces\x12\x12\n" +
 	"\x04last\x18\x02 \x01(\bR\x04last\x12\x18\n" +
-	"\askipped\x18\x03 \x01(\x04R\askipped\x1as\n" +
+	"\askipped\x18\x03 \x01(\x04R\askipped\x1aw\n" +
 	"\x05Piece\x12&\n" +
 	"\x04info\x18\x01 \x01(\v2\x12.meshd.v1.FileInfoR\x04info\x12\x16\n" +
 	"\x06offset\x18\x02 \x01(\x03R\x06offset\x12\x12\n" +
-	"\x04data\x18\x03 \x01(\fR\x04data\x12\x16\n" +
-	"\x06sha256\x18\x04 \x01(\fR\x06sha256\"\x98\x02\n" +
+	"\x04data\x18\x03 \x01(\fR\x04data\x12\x1a\n" +
+	"\bchecksum\x18\x04 \x01(\fR\bchecksum\"\xb0\x02\n" +
 	"\rUploadMessage\x126\n" +
 	"\x04open\x18\x01 \x01(\v2\x1c.meshd.v1.UploadMessage.OpenB\x04\x90\xb2\x19\x03R\x04open\x12%\n" +
-	"\x05batch\x18\x02 \x01(\v2\x0f.meshd.v1.BatchR\x05batch\x1a\xa7\x01\n" +
+	"\x05batch\x18\x02 \x01(\v2\x0f.meshd.v1.BatchR\x05batch\x1a\xbf\x01\n" +
 	"\x04Open\x12\x18\n" +
 	"\x04path\x18\x01 \x01(\tB\x04\x90\xb2\x19\x01R\x04path\x12*\n" +
 	"\x06source\x18\x02 \x01(\v2\x12.meshd.v1.FileInfoR\x06source\x12\x17\n" +
 	"\x04mode\x18\x03 \x01(\rH\x00R\x04mode\x88\x01\x01\x12\x1f\n" +
 	"\vcreate_dirs\x18\x04 \x01(\bR\n" +
 	"createDirs\x12\x16\n" +
-	"\x06resume\x18\x05 \x01(\tR\x06resumeB\a\n" +
+	"\x06resume\x18\x05 \x01(\tR\x06resume\x12\x16\n" +
+	"\x06digest\x18\x06 \x01(\bR\x06digestB\a\n" +
 	"\x05_mode\"\x96\x01\n" +
 	"\vUploadReply\x12.\n" +
 	"\bposition\x18\x01 \x01(\v2\x12.meshd.v1.PositionR\bposition\x12\x12\n" +

@@ -42,6 +42,8 @@ type Transfer struct {
 	// Mode is that of a single file. Unset, it keeps the mode of the one it replaces, else takes the source's.
 	Mode       *uint32
 	CreateDirs bool
+	// Digest asks for the SHA-256 of a single file, which takes a tenth longer.
+	Digest bool
 	// Progress, if set, is told how many more bytes have gone.
 	Progress func(bytes int)
 }
@@ -135,7 +137,7 @@ func (w *Workspace) Upload(ctx context.Context, source *Source, remote string, t
 	if _, err := w.Files.Stat(ctx, &api.StatRequest{Path: "/"}); err != nil {
 		return nil, err
 	}
-	open := &api.UploadMessage_Open{Path: remote, Source: source.Info, Mode: t.Mode, CreateDirs: t.CreateDirs}
+	open := &api.UploadMessage_Open{Path: remote, Source: source.Info, Mode: t.Mode, CreateDirs: t.CreateDirs, Digest: t.Digest}
 	err = resuming(ctx, func(ctx context.Context) error {
 		stream, err := w.Files.Upload(ctx)
 		if err != nil {
@@ -180,7 +182,7 @@ func Download(ctx context.Context, source *Source, root *os.Root, name string, t
 		return nil, err
 	}
 	defer dir.Close()
-	receiver := &filetree.Receiver{Dir: dir, Name: filepath.Base(name), Mode: t.Mode}
+	receiver := &filetree.Receiver{Dir: dir, Name: filepath.Base(name), Mode: t.Mode, Digest: t.Digest}
 	written := receiver.Summary()
 	written.Path = filepath.Join(root.Name(), name)
 	return written, resuming(ctx, func(ctx context.Context) error {

@@ -81,7 +81,7 @@ type bound struct{ *Workspace }
 
 func (b bound) prepare(ctx context.Context, method string) (context.Context, *api.Method) {
 	m, _ := api.Lookup(method)
-	if m.GetLease() {
+	if m.GetLease() && !m.Unary {
 		b.client.mayHold.Store(true)
 	}
 	return api.HeaderEnv.Set(ctx, b.Ref()), m
@@ -129,7 +129,10 @@ func (b bound) learn(trailer *metadata.MD) {
 		b.ref = id
 	}
 	for _, token := range trailer.Get(string(api.HeaderToken)) {
-		b.granted, _ = strconv.ParseUint(token, 10, 64)
+		b.client.mayHold.Store(true)
+		if granted, _ := strconv.ParseUint(token, 10, 64); granted != 0 {
+			b.granted = granted
+		}
 	}
 }
 

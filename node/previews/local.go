@@ -80,7 +80,11 @@ func (e *Edge) site(id string) string {
 
 // localOrigin gives each workspace a site of its own, and each port an origin within it.
 func (e *Edge) localOrigin(env *api.Env, p *api.Preview) string {
-	return withPort(fmt.Sprintf("http://%d.%s.localhost", p.GetPort(), e.site(env.GetId())), uint32(e.localPort))
+	return e.originOn(e.site(env.GetId()), p)
+}
+
+func (e *Edge) originOn(site string, p *api.Preview) string {
+	return withPort(fmt.Sprintf("http://%d.%s.localhost", p.GetPort(), site), uint32(e.localPort))
 }
 
 // findLocal takes whoever knows the name for the node's member.
@@ -104,5 +108,6 @@ func (e *Edge) findLocal(r *http.Request) (*visit, error) {
 	if hostname(r) == "127.0.0.1" {
 		prefix = "/" + name
 	}
-	return &visit{env: env, preview: env.Preview(uint32(number)), origin: e.localOrigin, marked: true, prefix: prefix}, nil
+	origin := func(_ *api.Env, p *api.Preview) string { return e.originOn(site, p) }
+	return &visit{env: env, preview: env.Preview(uint32(number)), origin: origin, marked: true, prefix: prefix}, nil
 }

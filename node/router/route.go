@@ -80,8 +80,10 @@ func hold(ctx context.Context, m *api.Method, env *api.Env, stream grpc.ServerSt
 	if err != nil {
 		return "", nil, err
 	}
-	if token = strconv.FormatUint(use.Token, 10); use.Granted {
-		stream.SetTrailer(metadata.Pairs(string(api.HeaderToken), token))
+	token, granted := strconv.FormatUint(use.Token, 10), "0"
+	if use.Granted {
+		granted = token
 	}
+	stream.SetTrailer(metadata.Pairs(string(api.HeaderToken), granted))
 	return token, use.Done, nil
 }

@@ -86,6 +86,8 @@ func allowClone3(_ context.Context, _ oci.Client, _ *containers.Container, s *oc
 	rules := slices.DeleteFunc(s.Linux.Seccomp.Syscalls, func(r specs.LinuxSyscall) bool { return slices.Equal(r.Names, []string{"clone3"}) })
 	rules = append(rules, specs.LinuxSyscall{Names: []string{"clone3"}, Action: specs.ActAllow})
 	s.Linux.Seccomp.Syscalls = rules
+	// runc compiles the profile for each at every start, and Debian's kernel has this one off.
+	s.Linux.Seccomp.Architectures = slices.DeleteFunc(s.Linux.Seccomp.Architectures, func(a specs.Arch) bool { return a == specs.ArchX32 })
 	return nil
 }
 

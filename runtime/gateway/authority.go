@@ -80,12 +80,7 @@ func (a *authority) issue(name string) (*tls.Certificate, error) {
 func systemRoots() (roots []byte) {
 	for _, path := range append([]string{os.Getenv("SSL_CERT_FILE")}, layout.Bundles...) {
 		data, _ := os.ReadFile(path)
-		for block, rest := pem.Decode(data); block != nil; block, rest = pem.Decode(rest) {
-			if block.Type == "CERTIFICATE" {
-				roots = append(roots, encode(block.Type, block.Bytes)...)
-			}
-		}
-		if len(roots) > 0 {
+		if roots = layout.Without(data, nil); len(roots) > 0 {
 			break
 		}
 	}

@@ -37,6 +37,7 @@ import (
 const (
 	// haltGrace is how long processes get to save their work when the workspace stops.
 	haltGrace = 2 * time.Second
+	restTime  = 3 * time.Second
 	maxProcs  = 4
 	openFiles = 65536
 )
@@ -48,6 +49,8 @@ type guest struct {
 	tasks   *tasks.Service
 	project *project.Service
 	agents  *agents.Service
+	// rest gives memory back once calls have stopped.
+	rest *time.Timer
 }
 
 // Serve runs the guest until the workspace is killed. The user and the directory are the image's.
@@ -57,6 +60,7 @@ func Serve(user, dir string) error {
 	}
 	runtime.GOMAXPROCS(min(runtime.GOMAXPROCS(0), maxProcs))
 	unix.Umask(0o022)
+	debug.SetGCPercent(300)
 	if files := (unix.Rlimit{}); unix.Getrlimit(unix.RLIMIT_NOFILE, &files) == nil {
 		_ = unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: min(files.Max, openFiles), Max: min(files.Max, 16*openFiles)})
 	}
@@ -72,7 +76,7 @@ func Serve(user, dir string) error {
 	}
 	network.UseGateway()
 	accounts := &proc.Accounts{Spawner: proc.NewSpawner(), ImageUser: user, ImageDir: dir, ImageEnv: os.Environ()}
-	g := &guest{ledger: calls.NewLedger()}
+	g := &guest{ledger: calls.NewLedger(), rest: time.AfterFunc(restTime, shrink)}
 	g.tasks = tasks.New(accounts, g.ledger)
 	g.project = project.New(accounts, g.ledger, g.tasks.StartBackground)
 	g.agents = agents.New(accounts, g.ledger, g.tasks, g.project)
@@ -95,6 +99,12 @@ func Serve(user, dir string) error {
 	api.RegisterAgentsServer(server, g.agents)
 	api.RegisterPortsServer(server, network.Ports{})
 	return server.Serve(hostOnly{listener})
+}
+
+// shrink collects twice, since a sync.Pool outlasts one collection.
+func shrink() {
+	runtime.GC()
+	debug.FreeOSMemory()
 }
 
 // hostOnly refuses the workspace's own processes, which would otherwise get root and pass the fence.

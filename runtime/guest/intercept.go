@@ -14,6 +14,7 @@ import (
 // serve runs a call behind the fence if it carries a token, and turns a panic
 // into an error, since the end of PID 1 is the end of every process.
 func (g *guest) serve(ctx context.Context, handle func(context.Context) error) (err error) {
+	defer g.rest.Reset(restTime)
 	defer func() {
 		if p := recover(); p != nil {
 			err = fault.New(fault.Internal, "the workspace's guest failed: %v", p)

@@ -3,9 +3,11 @@
 package workspaces
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
+	"golang.org/x/sync/errgroup"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/meshd-project/meshd/mesh/api"
@@ -60,10 +62,10 @@ func (m *Manager) prepareDisk(ctx context.Context, disk, image string) (string, 
 	if err := m.removeDisk(ctx, disk); err != nil {
 		return "", err
 	}
-	if err := m.Disks.Create(disk); err != nil {
-		return "", err
-	}
-	return m.Images.Pin(ctx, disk, image)
+	var making errgroup.Group
+	making.Go(func() error { return m.Disks.Create(disk) })
+	digest, err := m.Images.Pin(ctx, disk, image)
+	return digest, cmp.Or(making.Wait(), err)
 }
 
 func (m *Manager) run(ctx context.Context, disk string, limits *api.Limits) (*boot, error) {

@@ -158,7 +158,7 @@ func (c *call) copy(from, to place) (result, error) {
 	defer bar.Exit()
 	ctx, stop := c.interruptible()
 	defer stop()
-	transfer := client.Transfer{Mode: mode, CreateDirs: c.Bool("create-dirs"), Progress: func(n int) { _ = bar.Add(n) }}
+	transfer := client.Transfer{Mode: mode, Digest: c.Format() != app.Text, CreateDirs: c.Bool("create-dirs"), Progress: func(n int) { _ = bar.Add(n) }}
 	var written *api.Written
 	if to.workspace != nil {
 		written, err = to.workspace.Upload(ctx, source, to.path, transfer)

@@ -2,6 +2,7 @@ package filetree
 
 import (
 	"bytes"
+	"cmp"
 	"crypto/sha256"
 	"errors"
 	"fmt"
@@ -11,8 +12,12 @@ import (
 	"os"
 	"path"
 	"path/filepath"
+	"runtime"
 	"strings"
 	"time"
+
+	"github.com/cespare/xxhash/v2"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/meshd-project/meshd/mesh/api"
 	"github.com/meshd-project/meshd/mesh/api/fault"
@@ -22,6 +27,8 @@ const (
 	partialPrefix = ".meshd-partial-"
 	// A partial file smaller than this is not worth keeping for a resume.
 	keepPartial = 1 << 20
+	// A large file goes to the disk in steps of this, rather than all at the end.
+	writeBehind = 16 << 20
 )
 
 // Receiver writes a stream of batches to Name in Dir. Whatever the batches
@@ -32,12 +39,16 @@ type Receiver struct {
 	Name string
 	// Mode, if set, is the mode of a single file.
 	Mode *uint32
+	// Digest puts the SHA-256 of a single file in the summary.
+	Digest bool
 	// Owner, if set, says whom an entry belongs to, given what it replaces or nil.
 	Owner func(replaced fs.FileInfo) (uid, gid int)
 
 	// open holds the directories from the root of the tree down to the current one.
-	open     []*directory
-	file     *incoming
+	open []*directory
+	file *incoming
+	// placing is the small files of one batch that are being written.
+	placing  *errgroup.Group
 	position api.Position
 	summary  api.Written
 }
@@ -47,6 +58,8 @@ type directory struct {
 	rel string
 	// fresh directories hold nothing that could be replaced.
 	fresh bool
+	// small are files that have arrived whole, and are yet to be written.
+	small []*api.Batch_Piece
 }
 
 type incoming struct {
@@ -54,8 +67,10 @@ type incoming struct {
 	dir           *directory
 	name, partial string
 	info          *api.FileInfo
-	hash          hash.Hash
-	size          int64
+	// seen takes the content for checksum and, if that is wanted, digest.
+	seen             io.Writer
+	checksum, digest hash.Hash
+	size             int64
 }
 
 func partialName(name string, info *api.FileInfo) string {
@@ -79,14 +94,25 @@ func (r *Receiver) Position(source *api.FileInfo) *api.Position {
 func (r *Receiver) Summary() *api.Written { return &r.summary }
 
 // Write takes the next batch. After an error, call Pause.
-func (r *Receiver) Write(batch *api.Batch) error {
+func (r *Receiver) Write(batch *api.Batch) (err error) {
+	r.placing = &errgroup.Group{}
+	r.placing.SetLimit(runtime.GOMAXPROCS(0))
+	defer func() {
+		for _, dir := range r.open {
+			r.place(dir, false)
+		}
+		err = cmp.Or(r.placing.Wait(), err)
+	}()
 	for _, piece := range batch.GetPieces() {
+		if r.takeSmall(piece) {
+			continue
+		}
 		if piece.GetInfo() != nil {
 			if err := r.begin(piece.GetInfo(), piece.GetOffset()); err != nil {
 				return err
 			}
 		}
-		if len(piece.GetData()) == 0 && piece.GetSha256() == nil {
+		if len(piece.GetData()) == 0 && piece.GetChecksum() == nil {
 			continue
 		}
 		if err := r.content(piece); err != nil {
@@ -113,7 +139,10 @@ func (r *Receiver) Pause() {
 		}
 		r.file = nil
 	}
-	r.closeDown(0)
+	for _, dir := range r.open {
+		_ = dir.Close()
+	}
+	r.open = nil
 }
 
 func (r *Receiver) discard() {
@@ -124,7 +153,7 @@ func (r *Receiver) discard() {
 
 func (r *Receiver) closeDown(depth int) {
 	for _, dir := range r.open[depth:] {
-		_ = dir.Close()
+		r.place(dir, true)
 	}
 	r.open = r.open[:depth]
 }
@@ -187,6 +216,15 @@ func (d *directory) existing(name string) fs.FileInfo {
 	return nil
 }
 
+// create with O_EXCL replaces what has the name, and follows no symlink.
+func (d *directory) create(name string, flags int) (*os.File, error) {
+	f, err := d.OpenFile(name, flags, 0o600)
+	if errors.Is(err, fs.ErrExist) && d.Remove(name) == nil {
+		return d.OpenFile(name, flags, 0o600)
+	}
+	return f, err
+}
+
 func (r *Receiver) own(dir *directory, name string) error {
 	if r.Owner == nil {
 		return nil
@@ -207,27 +245,28 @@ func (r *Receiver) directory(parent *directory, name string, info *api.FileInfo,
 	}
 	root, err := parent.OpenRoot(name)
 	if err == nil {
-		r.open = append(r.open, &directory{root, string(info.GetPath()), fresh})
+		r.open = append(r.open, &directory{Root: root, rel: string(info.GetPath()), fresh: fresh})
 	}
 	return err
 }
 
 func (r *Receiver) create(dir *directory, name string, info *api.FileInfo, offset int64, existing fs.FileInfo) (err error) {
-	f := &incoming{dir: dir, name: name, partial: partialName(name, info), info: info, hash: sha256.New()}
+	f := &incoming{dir: dir, name: name, partial: partialName(name, info), info: info, checksum: xxhash.New()}
+	if f.seen = f.checksum; r.Digest && len(r.open) == 0 {
+		f.digest = sha256.New()
+		f.seen = io.MultiWriter(f.checksum, f.digest)
+	}
 	flags := os.O_RDWR | os.O_CREATE
 	if offset == 0 {
 		flags |= os.O_EXCL
 	}
-	if f.File, err = dir.OpenFile(f.partial, flags, 0o600); errors.Is(err, fs.ErrExist) && dir.Remove(f.partial) == nil {
-		f.File, err = dir.OpenFile(f.partial, flags, 0o600)
-	}
-	if err != nil {
+	if f.File, err = dir.create(f.partial, flags); err != nil {
 		return err
 	}
 	r.file = f
 	if offset > 0 {
 		// If less is there than the sender skipped, the hash says so at the end.
-		f.size, _ = io.CopyN(f.hash, f, offset)
+		f.size, _ = io.CopyN(f.seen, f, offset)
 		if err := f.Truncate(f.size); err != nil {
 			return err
 		}
@@ -258,12 +297,15 @@ func (r *Receiver) content(piece *api.Batch_Piece) error {
 		r.discard()
 		return err
 	}
-	f.hash.Write(piece.GetData())
-	f.size += int64(len(piece.GetData()))
-	if piece.GetSha256() == nil {
+	_, _ = f.seen.Write(piece.GetData())
+	before := f.size
+	if f.size += int64(len(piece.GetData())); f.size/writeBehind > before/writeBehind {
+		startWriting(f.File)
+	}
+	if piece.GetChecksum() == nil {
 		return nil
 	}
-	if !bytes.Equal(f.hash.Sum(nil), piece.GetSha256()) {
+	if !bytes.Equal(f.checksum.Sum(nil), piece.GetChecksum()) {
 		r.discard()
 		return fault.New(fault.Corrupt, "%s did not arrive as it was sent", f.name).Fix("it may have changed meanwhile, so try again")
 	}
@@ -271,7 +313,9 @@ func (r *Receiver) content(piece *api.Batch_Piece) error {
 	err := f.Chmod(fs.FileMode(f.info.GetMode()))
 	if single {
 		err = errors.Join(err, f.Sync())
-		r.summary.Sha256 = piece.GetSha256()
+	}
+	if f.digest != nil {
+		r.summary.Sha256 = f.digest.Sum(nil)
 	}
 	if err = errors.Join(err, f.Close(), f.dir.Chtimes(f.partial, time.Time{}, time.Unix(0, f.info.GetModifiedUnixNano()))); err == nil {
 		err = f.dir.Rename(f.partial, f.name)
@@ -280,8 +324,14 @@ func (r *Receiver) content(piece *api.Batch_Piece) error {
 		r.discard()
 		return err
 	}
-	// No name sorts between a name and itself with a NUL after it.
-	r.position.Path = append(bytes.Clone(r.position.GetPath()), 0)
-	r.file, r.summary.Files, r.summary.Size = nil, r.summary.GetFiles()+1, r.summary.GetSize()+f.size
+	r.file = nil
+	r.passed(r.position.GetPath(), f.size)
 	return nil
+}
+
+// passed counts a file, and moves the position beyond it.
+func (r *Receiver) passed(rel []byte, size int64) {
+	// No name sorts between a name and itself with a NUL after it.
+	r.position.Path, r.position.Offset = append(bytes.Clone(rel), 0), 0
+	r.summary.Files, r.summary.Size = r.summary.GetFiles()+1, r.summary.GetSize()+size
 }

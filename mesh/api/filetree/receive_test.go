@@ -1,12 +1,13 @@
 package filetree_test
 
 import (
-	"crypto/sha256"
+	"encoding/binary"
 	"os"
 	"path/filepath"
 	"strings"
 	"testing"
 
+	"github.com/cespare/xxhash/v2"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"google.golang.org/protobuf/proto"
@@ -27,8 +28,8 @@ func link(path, target string) *api.Batch_Piece {
 }
 
 func file(path, content string) *api.Batch_Piece {
-	sum := sha256.Sum256([]byte(content))
-	return &api.Batch_Piece{Info: &api.FileInfo{Path: []byte(path), Mode: 0o6755, Size: int64(len(content))}, Data: []byte(content), Sha256: sum[:]}
+	sum := binary.BigEndian.AppendUint64(nil, xxhash.Sum64String(content))
+	return &api.Batch_Piece{Info: &api.FileInfo{Path: []byte(path), Mode: 0o6755, Size: int64(len(content))}, Data: []byte(content), Checksum: sum}
 }
 
 // receiver writes to "dest", beside a file "victim".

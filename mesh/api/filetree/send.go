@@ -5,7 +5,6 @@ package filetree
 
 import (
 	"bytes"
-	"crypto/sha256"
 	"errors"
 	"io"
 	"io/fs"
@@ -13,6 +12,8 @@ import (
 	"path"
 	"slices"
 	"strings"
+
+	"github.com/cespare/xxhash/v2"
 
 	"github.com/meshd-project/meshd/mesh/api"
 )
@@ -161,7 +162,7 @@ func (s *sender) directory(parent *os.Root, name string, described *api.FileInfo
 }
 
 func (s *sender) file(f io.Reader, described *api.FileInfo, offset int64) error {
-	hash := sha256.New()
+	hash := xxhash.New()
 	if offset > 0 {
 		if _, err := io.CopyN(hash, f, offset); err != nil {
 			return err
@@ -182,7 +183,7 @@ func (s *sender) file(f io.Reader, described *api.FileInfo, offset int64) error 
 		piece.Data, s.buffer = room[:n], s.buffer[:len(s.buffer)+n]
 		hash.Write(piece.GetData())
 		if ended {
-			piece.Sha256 = hash.Sum(nil)
+			piece.Checksum = hash.Sum(nil)
 		}
 		if err := s.add(piece); err != nil || ended {
 			return err

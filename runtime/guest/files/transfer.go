@@ -104,7 +104,7 @@ func (s *Service) Upload(stream grpc.BidiStreamingServer[api.UploadMessage, api.
 	}
 	defer dir.Close()
 	receiver := s.resumes.take(open.GetResume())
-	receiver.Dir, receiver.Name, receiver.Mode = dir, name, open.Mode
+	receiver.Dir, receiver.Name, receiver.Mode, receiver.Digest = dir, name, open.Mode, open.GetDigest()
 	receiver.Owner = func(replaced fs.FileInfo) (int, int) {
 		if replaced == nil {
 			return u.UID, u.GID

@@ -9,7 +9,6 @@ package network
 
 import (
 	"bytes"
-	"encoding/pem"
 	"os"
 	"path/filepath"
 	"strings"
@@ -49,7 +48,7 @@ func NameHost(name string) {
 
 // Trust puts a host's certificates into the system's bundle, in place of an
 // earlier host's. It returns the variables for programs that have a bundle of their own.
-func Trust(certificates []byte) []string {
+func Trust(hosts []byte) []string {
 	path := layout.Bundles[0]
 	for _, candidate := range layout.Bundles {
 		if resolved, err := filepath.EvalSymlinks(candidate); err == nil {
@@ -59,8 +58,8 @@ func Trust(certificates []byte) []string {
 	}
 	bundle, _ := os.ReadFile(path)
 	former, _ := os.ReadFile(added)
-	kept := without(bundle, former)
-	missing := without(certificates, kept)
+	kept := layout.Without(bundle, former)
+	missing := layout.Without(hosts, kept)
 	replace(path, append(kept, missing...))
 	replace(added, missing)
 	env := []string{"NODE_EXTRA_CA_CERTS=" + added, "DENO_CERT=" + added}
@@ -68,18 +67,4 @@ func Trust(certificates []byte) []string {
 		env = append(env, name+"="+path)
 	}
 	return env
-}
-
-// without returns those of some certificates that are not among others.
-func without(these, others []byte) (rest []byte) {
-	known := map[string]bool{}
-	for block, more := pem.Decode(others); block != nil; block, more = pem.Decode(more) {
-		known[string(block.Bytes)] = true
-	}
-	for block, more := pem.Decode(these); block != nil; block, more = pem.Decode(more) {
-		if !known[string(block.Bytes)] {
-			rest = append(rest, pem.EncodeToMemory(block)...)
-		}
-	}
-	return rest
 }

@@ -18,7 +18,7 @@ const (
 	defaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 	// loginTime bounds a start-up file that hangs.
 	loginTime = 5 * time.Second
-	// EnvironCommand is the guest's subcommand that prints its environment.
+	// EnvironCommand is the guest's subcommand that prints its environment, for images with no env, which starts sooner.
 	EnvironCommand = "environ"
 )
 
@@ -74,7 +74,7 @@ func (a *Accounts) askLoginShell(u *User, base Env) Env {
 	defer r.Close()
 	// Interactive, because Debian's .bashrc stops early otherwise. What the files print is discarded.
 	p, err := a.Spawner.Start(Command{
-		Argv: []string{base.Get("SHELL"), "-l", "-i", "-c", "exec " + layout.Guest + " " + EnvironCommand + " >&3"},
+		Argv: []string{base.Get("SHELL"), "-l", "-i", "-c", "/usr/bin/env -0 >&3 || " + layout.Guest + " " + EnvironCommand + " >&3"},
 		Env:  base, Dir: "/", User: u, Files: []*os.File{null, null, null, w},
 	})
 	_ = w.Close()

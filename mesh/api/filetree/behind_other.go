@@ -1,0 +1,7 @@
+//go:build !linux
+
+package filetree
+
+import "os"
+
+func startWriting(*os.File) {}
