@@ -186,7 +186,14 @@ func (r *Replica) ReadIndex(ctx context.Context) (uint64, error) {
 	if !r.leading.Load() {
 		return 0, errNotLeader
 	}
-	return r.State.Index(), await(ctx, r.raft.VerifyLeader())
+	// Raft's check counts hosts with no vote too, which may be cut off along with a former leader. So it serves to send the heartbeats.
+	index, began, voters := r.State.Index(), time.Now(), r.Quorum().GetVoters()
+	for pause := 100 * time.Microsecond; ; pause *= 2 {
+		if err := await(ctx, r.raft.VerifyLeader()); err != nil || 1+r.transport.obeyedSince(began, voters) > len(voters)/2 {
+			return index, err
+		}
+		time.Sleep(min(pause, resendPause))
+	}
 }
 
 func await(ctx context.Context, future raft.Future) error {

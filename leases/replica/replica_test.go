@@ -157,3 +157,18 @@ func TestAnElectionEndsNoLeaseEarly(t *testing.T) {
 	require.Eventually(t, func() bool { return len(two.State.Leased()) == 0 }, 30*time.Second, 10*time.Millisecond)
 	assert.Greater(t, time.Since(back), ttl)
 }
+
+func TestAHostWithNoVoteConfirmsNoLeader(t *testing.T) {
+	c, one := newCluster(t)
+	c.addServer("two")
+	c.addServer("three")
+	require.Eventually(t, func() bool { return len(one.Quorum().GetVoters()) == 3 }, 20*time.Second, 10*time.Millisecond)
+	four := c.addServer("four")
+	require.Eventually(t, func() bool { return four.State.Index() > 0 }, 20*time.Second, 10*time.Millisecond)
+	_, err := one.ReadIndex(t.Context())
+	require.NoError(t, err)
+	c.stop("two")
+	c.stop("three")
+	_, err = one.ReadIndex(t.Context())
+	assert.Error(t, err)
+}

@@ -23,6 +23,8 @@ type leaderTransport struct {
 
 	mu        sync.Mutex
 	followers map[raft.ServerID]*follower
+	// obeyed has when the latest heartbeat that each follower has accepted was sent.
+	obeyed sync.Map
 }
 
 type follower struct {
@@ -34,7 +36,11 @@ type follower struct {
 func (t *leaderTransport) AppendEntries(id raft.ServerID, target raft.ServerAddress, args *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse) error {
 	heartbeat := args.PrevLogEntry == 0 && len(args.Entries) == 0
 	for {
+		sent := time.Now()
 		err := t.NetworkTransport.AppendEntries(id, target, args, resp)
+		if err == nil && resp.Success && heartbeat {
+			t.obeyed.Store(string(id), sent)
+		}
 		if err == nil && resp.Success && len(args.Entries) > 0 {
 			t.accepted(id, *args)
 		}
@@ -83,4 +89,14 @@ func (t *leaderTransport) tell(id raft.ServerID, f *follower) {
 		f.telling = false
 		t.tell(id, f)
 	}(f.has)
+}
+
+// obeyedSince counts those of some hosts that have taken this one for their leader since a time.
+func (t *leaderTransport) obeyedSince(since time.Time, ids []string) (count int) {
+	for _, id := range ids {
+		if sent, ok := t.obeyed.Load(id); ok && !sent.(time.Time).Before(since) {
+			count++
+		}
+	}
+	return count
 }

@@ -73,11 +73,11 @@ func (c *Container) run(ctx context.Context, s Spec) error {
 	if err != nil {
 		return err
 	}
-	users, err := c.newUsers()
+	users, finish, err := c.newUsers()
 	if err != nil {
 		return err
 	}
-	defer users.Close()
+	defer func() { _ = finish() }()
 	container, err := e.Client.NewContainer(ctx, c.ID, containerd.WithNewSpec(e.specOptions(c.ID, s, commands, users)...),
 		containerd.WithRuntime(e.programs.shim, &options.Options{BinaryName: e.programs.runc, Root: filepath.Join(e.RunDir, "runc")}))
 	if err != nil {
@@ -89,7 +89,7 @@ func (c *Container) run(ctx context.Context, s Spec) error {
 	if err != nil {
 		return err
 	}
-	if err := c.track(task.Pid()); err != nil {
+	if err := errors.Join(finish(), c.track(task.Pid())); err != nil {
 		return err
 	}
 	return task.Start(ctx)

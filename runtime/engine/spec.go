@@ -5,7 +5,6 @@ package engine
 import (
 	"context"
 	"fmt"
-	"os"
 	"slices"
 
 	"github.com/containerd/containerd/v2/contrib/seccomp"
@@ -50,14 +49,14 @@ func (s Spec) root() mount.Mount {
 	}}
 }
 
-func (e *Engine) specOptions(id string, s Spec, commands cgroup.Dir, users *os.File) []oci.SpecOpts {
+func (e *Engine) specOptions(id string, s Spec, commands cgroup.Dir, users string) []oci.SpecOpts {
 	ids := []specs.LinuxIDMapping{{HostID: layout.FirstID, Size: layout.IDCount}}
 	return []oci.SpecOpts{
 		oci.WithProcessArgs(layout.Guest, "serve", "--user="+s.User, "--dir="+s.Dir),
 		oci.WithEnv(s.Env),
 		oci.WithHostname("workspace"),
 		oci.WithUserNamespace(ids, ids),
-		oci.WithLinuxNamespace(specs.LinuxNamespace{Type: specs.UserNamespace, Path: fmt.Sprintf("/proc/%d/fd/%d", os.Getpid(), users.Fd())}),
+		oci.WithLinuxNamespace(specs.LinuxNamespace{Type: specs.UserNamespace, Path: users}),
 		oci.WithLinuxNamespace(specs.LinuxNamespace{Type: specs.CgroupNamespace}),
 		oci.WithCgroup(string(e.cgroup(id))),
 		oci.WithAnnotations(map[string]string{"io.containerd.runc.v2.group": "workspaces"}),

@@ -3,12 +3,11 @@
 package engine
 
 import (
-	"errors"
 	"fmt"
 	"hash/crc32"
-	"os"
 	"os/exec"
 	"runtime"
+	"sync"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -16,11 +15,11 @@ import (
 	"github.com/meshd-project/meshd/runtime/layout"
 )
 
-// newUsers makes a container's user namespace, in which no further ones can be made.
+// newUsers makes a container's user namespace, in which no further ones can be made. It is at its path until finish is called.
 //
 // The kernel charges what a namespace uses of inotify, queued signals and message queues to the user who made it. If that
 // were root, as under runc, one workspace could use up the share of the host and of every other. So it is an id that nothing else has.
-func (c *Container) newUsers() (*os.File, error) {
+func (c *Container) newUsers() (path string, finish func() error, _ error) {
 	ids := []syscall.SysProcIDMap{{HostID: layout.FirstID, Size: layout.IDCount}}
 	// In the container, /proc/sys is read-only and the capability to undo this is lacking.
 	first := exec.Command("/bin/sh", "-c", "echo 0 >/proc/sys/user/max_user_namespaces")
@@ -28,15 +27,9 @@ func (c *Container) newUsers() (*os.File, error) {
 		Cloneflags: unix.CLONE_NEWUSER, UidMappings: ids, GidMappings: ids, GidMappingsEnableSetgroups: true, Credential: &syscall.Credential{},
 	}
 	if err := c.AsOwner(first.Start); err != nil {
-		return nil, fmt.Errorf("make a user namespace: %w", err)
+		return "", nil, fmt.Errorf("make a user namespace: %w", err)
 	}
-	// It is there until the process has been waited for.
-	users, err := os.Open(fmt.Sprintf("/proc/%d/ns/user", first.Process.Pid))
-	if err := errors.Join(err, first.Wait()); err != nil {
-		_ = users.Close()
-		return nil, fmt.Errorf("set a user namespace up: %w", err)
-	}
-	return users, nil
+	return fmt.Sprintf("/proc/%d/ns/user", first.Process.Pid), sync.OnceValue(first.Wait), nil
 }
 
 // AsOwner runs f on a thread that has root's capabilities and the id that made the container's user namespace.
