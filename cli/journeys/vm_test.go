@@ -27,8 +27,9 @@ type server struct {
 
 func (s *server) powerOn() {
 	began := time.Now()
-	s.qemu = s.m.command("qemu-system-x86_64", "-accel", "tcg", "-cpu", "max", "-smp", "2", "-m", "3G", "-nodefaults", "-display", "none", "-no-reboot", "-nic", "none",
-		"-kernel", bin+"/vm/kernel", "-initrd", bin+"/vm/initrd", "-append", "root=/dev/vda rw console=ttyS0 quiet mitigations=off", "-serial", "file:console",
+	// With two processors, emulation races with the kernel's patching of its own code.
+	s.qemu = s.m.command("qemu-system-x86_64", "-accel", "tcg", "-cpu", "max", "-m", "3G", "-nodefaults", "-display", "none", "-no-reboot", "-nic", "none",
+		"-kernel", bin+"/vm/kernel", "-initrd", bin+"/vm/initrd", "-append", "root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off", "-serial", "file:console",
 		"-drive", "file=disk,format=raw,if=virtio", "-drive", "file=inputs.tar,format=raw,if=virtio,readonly=on", "-device", "virtio-rng-pci",
 		"-chardev", "stdio,id=shell,signal=off", "-device", "virtio-serial", "-device", "virtserialport,chardev=shell,name=test")
 	s.input, _ = s.qemu.StdinPipe()
@@ -86,7 +87,7 @@ func TestOnAServer(t *testing.T) {
 		meshd up -d --member alice --base-image /root/slim.tar; meshd service install
 		meshctl profiles set tight --memory=128M --processes=100 --cpus=0.5 --disk=100M; meshctl env create small --profile=tight; meshctl env create api`)
 	t.Log(s.sh("meshctl doctor"))
-	assert.Equal(t, "42", s.sh(`laptop='--state-dir /root/laptop'; meshctl invite | meshd join -d --device $laptop --name laptop - >/dev/null 2>&1
+	assert.Equal(t, "42", s.sh(`laptop='--state-dir /root/laptop'; meshctl invite 2>/dev/null | meshd join -d --device $laptop --name laptop - >/dev/null 2>&1
 		meshctl $laptop exec -e api 'python3 -c "print(6 * 7)"'; meshd down $laptop >/dev/null`))
 	enforcesLimits(s)
 
@@ -95,10 +96,10 @@ func TestOnAServer(t *testing.T) {
 	s.sh(`systemctl restart meshd; kill -9 "$(systemctl show -P MainPID meshd)"; sleep 3; until meshctl status; do sleep 1; done; dpkg -i /root/meshd_*.deb; sync`)
 	assert.Equal(t, "survived", s.sh(`meshctl exec -e api 'touch go; until [ -s result ]; do sleep 1; done; cat result'`), task)
 
-	t.Log("a reboot keeps what was never flushed")
-	s.sh(`meshctl exec -e api 'echo kept >unflushed'`)
+	t.Log("a reboot lets processes save their work")
+	s.sh(`meshctl exec -e api --background 'trap "echo kept >unflushed; exit" TERM; touch set; sleep 999 & wait'; meshctl exec -e api 'until [ -e set ]; do sleep 1; done'`)
 	s.begin("systemctl reboot")
-	hung := time.AfterFunc(80*time.Second, func() { _ = s.qemu.Process.Kill() })
+	hung := time.AfterFunc(70*time.Second, func() { _ = s.qemu.Process.Kill() })
 	_ = s.qemu.Wait()
 	assert.True(t, hung.Stop(), "the shutdown waits for something")
 	s.powerOn()

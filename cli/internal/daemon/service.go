@@ -6,6 +6,7 @@ import (
 	"errors"
 	"log/slog"
 	"os"
+	"os/exec"
 	"regexp"
 	"runtime"
 	"strings"
@@ -173,7 +174,13 @@ func (m *managed) run() (app.Result, error) {
 	if runtime.GOOS == "windows" {
 		return app.Result{}, m.service.Run()
 	}
-	return app.Result{}, m.serve(m.call.Ctx())
+	err := m.serve(m.call.Ctx())
+	// Workspaces are in no unit, so systemd would wait 90 s for them and then kill them.
+	if state, _ := exec.Command("systemctl", "is-system-running").Output(); string(state) == "stopping\n" && statedir.Privileged() {
+		_, stopping := offline(m.call, node.StopWorkspaces)
+		err = errors.Join(err, stopping)
+	}
+	return app.Result{}, err
 }
 
 // Start implements service.Interface, by which Windows controls a service in place of signals.
