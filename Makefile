@@ -10,7 +10,7 @@ SUDO := scripts/as-root
 TOOLS := bin/tools
 IMAGE_SOURCES := $(wildcard runtime/images/debian/*)
 
-.PHONY: up build image install dist bin/release test test-inputs test-vm fuzz soak bench lint generate demo clean bin/meshd-faulty bin/meshd-guest-cgo
+.PHONY: up build image install dist bin/release test test-inputs test-vm race fuzz soak bench lint generate demo clean bin/meshd-faulty bin/meshd-guest-cgo
 
 ## up: install what is missing, build, start a node and run a command in a first workspace
 up: build
@@ -70,10 +70,16 @@ soak: build bin/meshd-faulty bin/slim.tar
 	@scripts/test ./cli/journeys -v -timeout=3h -run='$(or $(SOAK),UnderFaults|KilledAtRandom|NothingLeaks|ReplicasSend)' \
 		-faults=$(or $(FAULTS),1000) -kills=10 -cycles=500 -replica-mib=2000 $(if $(SEED),-seed=$(SEED))
 
+## race: run the tests with the race detector in the programs; TESTFLAGS narrows the journeys
+race: test-inputs
+	CGO_ENABLED=1 go build -race -o bin/ ./cli/meshd ./cli/meshctl ./cli/meshd-guest
+	@CGO_ENABLED=1 scripts/test -race ./leases/... ./mcp/... ./mesh/... ./node/... ./runtime/... ./cli/internal/...
+	@scripts/test ./cli/journeys -timeout=2h $(TESTFLAGS)
+
 ## fuzz: run each fuzzer for FUZZTIME
 fuzz:
 	@git grep --untracked -o '^func Fuzz[A-Za-z]*' -- '*_test.go' | while IFS=: read -r file func; do \
-		scripts/test "./$$(dirname "$$file")" -run='^$$' -fuzz="^$${func#func }$$" -fuzztime=$(or $(FUZZTIME),1m) </dev/null || exit; \
+		scripts/test "./$$(dirname "$$file")" -run='^$$' -fuzz="^$${func#func }$$" -fuzzminimizetime=20x -fuzztime=$(or $(FUZZTIME),1m) $(TESTFLAGS) </dev/null || exit; \
 	done
 
 ## bench: time meshd beside Docker, SSH, rsync and etcd; BENCH=Wide, Scale or Delay runs the other benchmarks

@@ -98,7 +98,7 @@ func BenchmarkPeers(b *testing.B) {
 func compareCreation(c *comparison, m benchMesh, r rivals) {
 	const peer = "`docker run -d` + `exec`"
 	a, pause := m.agent(), func() { time.Sleep(500 * time.Millisecond) }
-	create, docker := func() { a.startOne("env_create", args{"node": "rack2"}) }, work{15, pause, func() { r.start("bench") }}
+	create, docker := func() { a.startOne("env_create", args{"node": "rack2"}) }, work{15, pause, func() { r.start() }}
 	c.race(target{"Create and run a command", peer, 10, 20}, work{15, pause, create}, docker)
 	// Spares are kept only for the image called base.
 	m.ctl("image", "import", filepath.Join(bin, "bench.tar"), "--name=unspared", "--node=rack2")
@@ -111,7 +111,7 @@ func compareCreation(c *comparison, m benchMesh, r rivals) {
 	}
 	defer clean()
 	c.race(target{"50 creates at once", peer, 3, 5},
-		work{3, clean, func() { atOnce(50, func(int) { create() }) }}, work{3, clean, func() { atOnce(50, func(int) { r.start("bench") }) }})
+		work{3, clean, func() { atOnce(50, func(int) { create() }) }}, work{3, clean, func() { atOnce(50, func(int) { r.start() }) }})
 }
 
 func compareCalls(c *comparison, m benchMesh, r rivals) {
@@ -121,7 +121,7 @@ func compareCalls(c *comparison, m benchMesh, r rivals) {
 	c.race(target{"`meshctl exec true`, the whole process", peer, 1, 2}, work{200, nil, func() { m.ctl("exec", "true") }}, ssh)
 	a.open("python3 -q")
 	c.race(target{"A line to a Python REPL", peer, 2, 4}, work{500, nil, func() { a.call("shell_provide_input", args{"input": "1"}) }}, ssh)
-	id := r.start("bench")
+	id := r.start()
 	defer r.removeStarted()
 	c.race(target{"Wake and run a command", "`docker unpause` + `exec`", 10, 20}, work{50, func() { m.ctl("env", "sleep") }, func() { a.exec("echo up") }},
 		work{50, func() { r.docker("pause", id) }, func() {
@@ -135,7 +135,7 @@ func compareCalls(c *comparison, m benchMesh, r rivals) {
 func compareForks(c *comparison, m benchMesh, r rivals) {
 	tree := filepath.Join(m.home(), "big-tree")
 	writeTree(m.t, tree, 30_000, 66_667)
-	id, a := r.start("bench"), m.agent()
+	id, a := r.start(), m.agent()
 	m.ctl("env", "create", "original", "--node=rack2", "--replicas=0")
 	m.ctl("cp", "-r", tree, "original:")
 	r.docker("cp", tree, id+":/home/dev/")
@@ -238,7 +238,7 @@ func compareMemory(c *comparison, m benchMesh, r rivals) {
 		return strings.HasPrefix(filepath.Base(program), "meshd")
 	})
 	m.removeStarted()
-	theirs := each(func() { r.start("bench") }, func(program string) bool {
+	theirs := each(func() { r.start() }, func(program string) bool {
 		return strings.HasPrefix(program, peerProgram("")) || filepath.Base(program) == "sleep"
 	})
 	r.removeStarted()

@@ -60,8 +60,8 @@ func (r rivals) ssh(args ...string) *exec.Cmd {
 }
 
 // start is Docker's create, to the first command's output.
-func (r rivals) start(image string) string {
-	id := r.docker("run", "-d", "--label=made", image, "sleep", "infinity")
+func (r rivals) start() string {
+	id := r.docker("run", "-d", "--label=made", "bench", "sleep", "infinity")
 	r.docker("exec", id, "bash", "-c", "echo up")
 	return id
 }

@@ -112,6 +112,10 @@ func (m *machine) destroy() error {
 	if out, err := m.command(m.meshd, "down", "--all").CombinedOutput(); err != nil {
 		return fmt.Errorf("%s: meshd down --all: %w: %s", m.name, err, out)
 	}
+	log, _ := os.ReadFile(filepath.Join(m.dir, "meshd.log"))
+	if _, race, found := bytes.Cut(log, []byte("DATA RACE")); found {
+		return fmt.Errorf("%s has a data race: %.4000s", m.name, race)
+	}
 	return os.RemoveAll(filepath.Dir(m.dir))
 }
 

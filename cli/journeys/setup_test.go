@@ -121,7 +121,7 @@ func TestALaptopStartsItsNodesAndSwitchesBetweenThem(t *testing.T) {
 	}
 	assert.Equal(t, "home-laptop", laptop.ctl("status", "--jq", ".Data.Node", "--context", "home"))
 	assert.Equal(t, "work", laptop.ctl("context", "list", "--jq", ".Data.Items[] | select(.Current) | .Name"))
-	assert.Contains(t, laptop.refused("NOT_FOUND", "context", "use", "wrok").Hint, `"work"`)
+	assert.Contains(t, laptop.refused("NOT_FOUND", "context", "use", "wark").Hint, `"work"`)
 
 	t.Log("a client keeps it from leaving, and does not bring it back after it is stopped")
 	meshd("down")

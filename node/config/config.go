@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"github.com/tailscale/hujson"
+	"golang.org/x/text/encoding"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 	"tailscale.com/atomicfile"
@@ -75,7 +76,9 @@ func read(dir statedir.Dir) (*hujson.Value, error) {
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
-	if data, _, _ = transform.Bytes(unicode.BOMOverride(transform.Nop), data); len(bytes.TrimSpace(data)) == 0 {
+	if data, _, err = transform.Bytes(unicode.BOMOverride(encoding.UTF8Validator), data); err != nil {
+		return nil, unreadable(dir, err)
+	} else if len(bytes.TrimSpace(data)) == 0 {
 		data = []byte("{\n}\n")
 	}
 	parsed, err := hujson.Parse(data)

@@ -66,7 +66,7 @@ func Serve(user, dir string) error {
 	}
 	// Nothing reads the guest's stderr, and the host would not trust it.
 	if log, err := os.OpenFile(layout.Dir+"/crash.log", os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o644); err == nil {
-		_ = errors.Join(debug.SetCrashOutput(log, debug.CrashOptions{}), log.Close())
+		_ = errors.Join(unix.Dup3(int(log.Fd()), 2, 0), log.Close())
 	}
 	// A stray `kill 1` must not end the workspace. Ignoring the signals would pass that on to every command.
 	signal.Notify(make(chan os.Signal, 1), unix.SIGTERM, unix.SIGINT, unix.SIGHUP, unix.SIGQUIT, unix.SIGABRT, unix.SIGPIPE)

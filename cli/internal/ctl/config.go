@@ -90,7 +90,8 @@ func configureOne(c *app.Call, client clients.Client, argv []string) (v clientVi
 	if err != nil {
 		return v, err
 	}
-	before, after := string(data), ""
+	var after string
+	before := string(data)
 	if c.Bool("remove") {
 		after, err = client.Without(before)
 	} else {

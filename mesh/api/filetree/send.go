@@ -181,7 +181,7 @@ func (s *sender) file(f io.Reader, described *api.FileInfo, offset int64) error 
 			return err
 		}
 		piece.Data, s.buffer = room[:n], s.buffer[:len(s.buffer)+n]
-		hash.Write(piece.GetData())
+		_, _ = hash.Write(piece.GetData())
 		if ended {
 			piece.Checksum = hash.Sum(nil)
 		}

@@ -14,6 +14,7 @@ import (
 
 	"github.com/kballard/go-shellquote"
 	"github.com/tailscale/hujson"
+	"golang.org/x/text/encoding"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 
@@ -74,7 +75,7 @@ var known = []string{
 func Parse(data []byte, dir string) (c Config, err error) {
 	var f file
 	var keys map[string]json.RawMessage
-	if data, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), data); err == nil {
+	if data, _, err = transform.Bytes(unicode.BOMOverride(encoding.UTF8Validator), data); err == nil {
 		data, err = hujson.Standardize(append(data, '\n'))
 	}
 	if err == nil {
