@@ -223,11 +223,12 @@ func TestChat(t *testing.T) {
 	}
 	s.await("Ctrl-C ends its turn")
 	say(`echo one$((1))\`, "echo one")
-	say("echo two$((2))", "one1\ntwo2\n")
+	say("echo two$((2))", "one1\ntwo2\n>")
 	say("ask", "? use the web\nallow? y, n")
 	say("y", "yes\n>")
 	say("/attach /etc/debian_version", "")
 	say("wc -l", "1 /var/tmp/meshd-attachments/")
+	s.await("debian_version\n>")
 	say("touch begun; sleep 600", "…")
 	m.awaitFile("", "begun")
 	s.tmux("send-keys", "C-c")

@@ -34,6 +34,7 @@ func newRivals(b *testing.B) rivals {
 	m = m.with("PATH="+peerProgram("usr/bin")+":"+os.Getenv("PATH"), "DOCKER_HOST=unix://"+m.home()+"/docker.sock")
 	m.local("echo {} >daemon.json; ssh-keygen -q -t ed25519 -N '' -f key")
 	r := rivals{m}
+	b.Cleanup(func() { m.local("umount run/netns/default || true") })
 	m.daemon(m.command(peerProgram("usr/sbin/dockerd"), "--config-file=daemon.json", "--host=unix://"+m.home()+"/docker.sock", "--iptables=false",
 		"--data-root="+m.home()+"/data", "--exec-root="+m.home()+"/run", "--pidfile="+m.home()+"/pid", "--containerd-namespace=meshd-bench"))
 	eventually(b, time.Minute, "Docker", func() bool { return finish(m.command(peerProgram("usr/bin/docker"), "info")).code == 0 })

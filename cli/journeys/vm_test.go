@@ -110,7 +110,7 @@ func TestOnAServer(t *testing.T) {
 	}
 
 	s.sh("dpkg -r meshd")
-	assert.Empty(t, s.sh(`grep meshd /proc/mounts; losetup -a; ls -d /sys/fs/cgroup/meshd-* 2>/dev/null; grep -h '^meshd' /proc/[0-9]*/comm; true`))
+	assert.Empty(t, s.sh(`set +e; grep meshd /proc/mounts; losetup -a; ls -d /sys/fs/cgroup/meshd-* 2>/dev/null; grep -h '^meshd' /proc/[0-9]*/comm; true`))
 }
 
 func enforcesLimits(s *server) {
