@@ -8,9 +8,11 @@ export GOFLAGS := $(GOFLAGS) -trimpath
 
 SUDO := scripts/as-root
 TOOLS := bin/tools
+# With these and what they need built, a first `make test` would take half an hour on two cores.
+SLOWEST := TheBrowser|TheRealAgents|ClaudeCodeUsesOurTools|TheReadmeWorks|TwentyFiveNodes|StaticEvenWithCgo
 IMAGE_SOURCES := $(wildcard runtime/images/debian/*)
 
-.PHONY: up build image install dist bin/release test test-inputs test-vm race fuzz soak bench lint generate demo clean bin/meshd-faulty bin/meshd-guest-cgo
+.PHONY: up build image install dist bin/release test test-all test-inputs test-vm race fuzz soak bench lint generate demo clean bin/meshd-faulty bin/meshd-guest-cgo
 
 ## up: install what is missing, build, start a node and run a command in a first workspace
 up: build
@@ -50,11 +52,15 @@ bin/signing-key:
 	@mkdir -p bin
 	ssh-keygen -q -t ed25519 -N '' -C '' -f $@
 
-## test: run every test; TESTFLAGS goes to go test, and PACKAGES narrows it
+## test: run the tests but for the slowest; TESTFLAGS goes to go test, and PACKAGES narrows it
 test: test-inputs
-	@scripts/test $(or $(PACKAGES),./...) $(TESTFLAGS)
+	@scripts/test $(or $(PACKAGES),./...) -skip='$(SLOWEST)' $(TESTFLAGS)
 
-test-inputs: build bin/release bin/meshd-faulty bin/meshd-guest-cgo bin/slim.tar bin/full.tar bin/browser.tar
+## test-all: run those too
+test-all: test-inputs bin/meshd-guest-cgo bin/browser.tar
+	@scripts/test $(or $(PACKAGES),./...) -timeout=1h $(TESTFLAGS)
+
+test-inputs: build bin/release bin/meshd-faulty bin/slim.tar bin/full.tar
 
 ## test-vm: run the package as a service in a virtual machine, and cut its power
 test-vm: bin/release bin/slim.tar bin/vm
@@ -74,7 +80,7 @@ soak: build bin/meshd-faulty bin/slim.tar
 race: test-inputs
 	CGO_ENABLED=1 go build -race -o bin/ ./cli/meshd ./cli/meshctl ./cli/meshd-guest
 	@CGO_ENABLED=1 scripts/test -race ./leases/... ./mcp/... ./mesh/... ./node/... ./runtime/... ./cli/internal/...
-	@scripts/test ./cli/journeys -timeout=2h $(TESTFLAGS)
+	@scripts/test ./cli/journeys -timeout=2h -skip='$(SLOWEST)' $(TESTFLAGS)
 
 ## fuzz: run each fuzzer for FUZZTIME
 fuzz:

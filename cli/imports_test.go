@@ -66,7 +66,7 @@ func TestPartsStayFreeOfEachOthersLibraries(t *testing.T) {
 	}
 }
 
-// `make test` builds this one as `go install` would on a machine with a C compiler.
+// `make test-all` builds this one as `go install` would on a machine with a C compiler.
 func TestTheGuestIsStaticEvenWithCgo(t *testing.T) {
 	program, err := elf.Open(filepath.Join("..", "bin", "meshd-guest-cgo"))
 	require.NoError(t, err)

@@ -51,7 +51,7 @@ func (n *node) connect(ctx context.Context) (err error) {
 		return err
 	}
 	n.onClose(host.Close)
-	n.links = &links.Links{Self: n.id.ID, Host: host, State: n.state, Expelled: n.expel}
+	n.links = &links.Links{Self: n.id.ID, Host: host, State: n.state, Expelled: n.expel, OnTailnet: n.tailnet != nil}
 	for _, peer := range n.Peers {
 		n.links.Extra = append(n.links.Extra, withPort(peer))
 	}

@@ -97,7 +97,7 @@ func TestPurgeWorksOnAFullDisk(t *testing.T) {
 	m := unmanaged(t, "rack")
 	image := filepath.Join(filepath.Dir(m.dir), "disk.img")
 	require.NoError(t, os.Mkdir(m.dir, 0o700))
-	m.must(m.command("sh", "-ec", `truncate -s 900M "$0"; mkfs.ext4 -q -m0 "$0"; mount -o loop "$0" "$1"`, image, m.dir))
+	m.must(m.command("sh", "-ec", `truncate -s 1100M "$0"; mkfs.ext4 -q -m0 "$0"; mount -o loop "$0" "$1"`, image, m.dir))
 	t.Cleanup(func() {
 		m.must(m.command(m.meshd, "down", "--all"))
 		m.must(m.command("umount", m.dir))

@@ -171,6 +171,8 @@ func TestPreviewsOnATailnet(t *testing.T) {
 			rack.kill()
 			rack.start("up")
 			carol.await(http.StatusOK, url)
+			// On a tailnet, a killed node's connections end only when its peers' keepalives fail.
+			eventually(t, time.Minute, "bob to reconnect", func() bool { return bob.try("lease", "acquire", "web").code == 0 })
 			if certificates {
 				funnel(rack, bob, newVisitor(t, ingress(carols, "rack"), ca.trusting()))
 			} else {

@@ -27,6 +27,8 @@ type Links struct {
 	Self  string
 	Host  *p2p.Host
 	State *state.State
+	// OnTailnet is false on plain TCP.
+	OnTailnet bool
 	// Loop is the node's connection to itself.
 	Loop *api.Conn
 	// Extra are addresses to try for any host that cannot be reached.
@@ -113,9 +115,10 @@ func (l *Links) dialAPI(ctx context.Context, id string) (net.Conn, error) {
 		_, err := api.NewEnrolmentClient(conn).Standing(asking, &api.LogIndex{Index: l.State.Index()})
 		return err
 	}
-	began := time.Now()
 	err := ask()
-	if fault.Is(err, fault.NodeOffline, fault.Timeout) && l.isNew(id, began) {
+	for fault.Is(err, fault.NodeOffline, fault.Timeout) && l.isNew(id) {
+		// At once, it would only share the failure of the dial that is just ending.
+		time.Sleep(soonestRedial)
 		err = ask()
 	}
 	if fault.Is(err, fault.NotMember) {
@@ -126,11 +129,11 @@ func (l *Links) dialAPI(ctx context.Context, id string) (net.Conn, error) {
 	return l.dial(ctx, id, p2p.ProtocolAPI)
 }
 
-// isNew reports whether a host had only just been heard of. A tailnet drops the first handshake between two machines
-// if it comes before the news of one of them, and repeats it after 5 s, which is just past a dial's time.
-func (l *Links) isNew(id string, at time.Time) bool {
+// isNew reports whether a host on a tailnet has only just been heard of. That drops the first handshake between two
+// machines if it comes before the news of one of them, and repeats it after 5 s, which is just past a dial's time.
+func (l *Links) isNew(id string) bool {
 	heard, ok := l.heardOf.Load(id)
-	return !ok || at.Sub(heard.(time.Time)) < greetTime
+	return l.OnTailnet && ok && time.Since(heard.(time.Time)) < 3*greetTime
 }
 
 func (l *Links) offline(id string) error {
