@@ -35,6 +35,7 @@ func mainJob(t *testing.T, machineFor func(testing.TB, string) *machine, network
 	// This invite is made on a device, and redeemed with a host.
 	bob := alice.admit(machineFor(t, "bobs"), "--member bob --team core")
 	require.Equal(t, "rack1", alice.awaitVoters(3))
+	awaitLinks(rack2, rack3, alice, bob)
 
 	t.Log("an agent on a device works in a workspace on a named host")
 	a := alice.agent()
@@ -94,6 +95,8 @@ func mainJob(t *testing.T, machineFor func(testing.TB, string) *machine, network
 	assert.Equal(t, "42", alice.sh("api", "kill -0 $(cat pid) && python3 app/main.py && touch go"))
 	assert.Equal(t, "status: completed\nbefore\nafter\nexit_code: 0", a.call("shell_task_output", args{"task_id": task, "wait_ms": 10000}))
 
+	awaitLinks(rack1, rack2, rack3, alice)
+	rack3.awaitVoters(3)
 	t.Log("a node without a good invite gets nothing")
 	used, expired := rack3.ctl("invite"), rack3.ctl("invite", "--ttl=1ms")
 	second := machineFor(t, "second").start("join", used, "--name=second")
@@ -122,6 +125,17 @@ func mainJob(t *testing.T, machineFor func(testing.TB, string) *machine, network
 	for _, m := range []*machine{second, bob, alice, rack3, rack2, rack1} {
 		m.must(m.command(m.meshd, "down", "--all"))
 		assert.Empty(t, traces(t, m), m.name)
+	}
+}
+
+// awaitLinks waits until every host answers each machine. On a tailnet, a new link may wait 5 s for its handshake,
+// and one to a node that was killed 10 s for its keepalive to fail.
+func awaitLinks(machines ...*machine) {
+	for _, m := range machines {
+		eventually(m.t, time.Minute, "the hosts to answer "+m.name, func() bool {
+			o := m.try("ping")
+			return o.code == 0 && !strings.Contains(o.stdout, "no answer")
+		})
 	}
 }
 
