@@ -9,7 +9,7 @@ export GOFLAGS := $(GOFLAGS) -trimpath
 SUDO := scripts/as-root
 TOOLS := bin/tools
 # With these and what they need built, a first `make test` would take half an hour on two cores.
-SLOWEST := TheBrowser|TheRealAgents|ClaudeCodeUsesOurTools|TheReadmeWorks|TwentyFiveNodes|StaticEvenWithCgo
+SLOWEST := TheBrowser|TheRealAgents|ClaudeCodeUsesOurTools|TheReadmeWorks|TwentyFiveNodes|StaticEvenWithCgo|RandomTreesSurvive|ReplicasSend|AMoveThatIsKilled
 IMAGE_SOURCES := $(wildcard runtime/images/debian/*)
 
 .PHONY: up build image install dist bin/release test test-all test-inputs test-vm race fuzz soak bench lint generate demo clean bin/meshd-faulty bin/meshd-guest-cgo
