@@ -56,6 +56,17 @@ func (t *turnstile) Read(buffer []byte) (int, error) {
 	return n, nil
 }
 
+func TestAnAgentThatExitsBeforeItsFirstMessageHasEnded(t *testing.T) {
+	for _, protocol := range []providers.Protocol{providers.Claude, providers.Codex, providers.ACP} {
+		unread, stdin := io.Pipe()
+		require.NoError(t, unread.Close())
+		stdout, output := io.Pipe()
+		time.AfterFunc(50*time.Millisecond, func() { _ = output.Close() })
+		_, err := New(Options{Provider: providers.Provider{Protocol: protocol}}, stdin, stdout, indifferent{}).Open(t.Context())
+		assert.ErrorIs(t, err, ErrEnded, protocol)
+	}
+}
+
 // A panic in a driver's reader would end the guest, and with it every process of the workspace.
 func FuzzEventStreams(f *testing.F) {
 	f.Add([]byte(`{"type":"control_response","response":{"response":{"models":[{"value":"m"}]}}}

@@ -15,7 +15,7 @@ import (
 // that sends them faster than it can queue them. Requests, which may wait for a person, each get a goroutine.
 func connect(stdin io.Writer, stdout io.Reader, notified func(method string, params json.RawMessage), asked acp.MethodHandler) *acp.Connection {
 	r, w := io.Pipe()
-	conn := acp.NewConnection(asked, stdin, r)
+	conn := acp.NewConnection(asked, forgiving{stdin}, r)
 	conn.SetLogger(slog.New(slog.DiscardHandler))
 	go func() {
 		defer w.Close()
@@ -35,6 +35,14 @@ func connect(stdin io.Writer, stdout io.Reader, notified func(method string, par
 		})
 	}()
 	return conn
+}
+
+// forgiving hides a failed write. An agent that has gone ends its output too, and that is how its end is reported.
+type forgiving struct{ stdin io.Writer }
+
+func (f forgiving) Write(data []byte) (int, error) {
+	_, _ = f.stdin.Write(data)
+	return len(data), nil
 }
 
 // request tells the end of the agent from a refusal.
