@@ -86,6 +86,7 @@ func accessTable() map[string]access {
 		"Tasks/Input":   {owner, owner, nil},
 		"Tasks/Control": {owner, owner, nil},
 		"Tasks/Read":    {team, team, nil},
+		"Tasks/Follow":  {team, team, nil},
 		"Tasks/List":    {team, team, nil},
 		"Tasks/Watch":   {team, team, nil},
 

@@ -98,6 +98,11 @@ func (s *Span) End() uint64 { return s.GetOffset() + uint64(len(s.GetData())) }
 // Complete reports whether the head reaches the end of what has been written.
 func (s *Stream) Complete() bool { return s.GetHead().End() == s.GetSize() }
 
+// Final reports whether the task has ended, and no output follows this.
+func (o *TaskOutput) Final() bool {
+	return o.GetTask().GetExit() != nil && o.GetStdout().Complete() && o.GetStderr().Complete()
+}
+
 // In a workspace's activity a command stands between these marks, which are
 // the ones that shells send to terminals for the same purpose.
 const (

@@ -1871,12 +1871,14 @@ const file_tasks_proto_rawDesc = "" +
 	"\ttraceback\x18\x03 \x01(\tR\ttracebackB\b\n" +
 	"\x06_value\"0\n" +
 	"\bTaskList\x12$\n" +
-	"\x05items\x18\x01 \x03(\v2\x0e.meshd.v1.TaskR\x05items2\x9e\x03\n" +
+	"\x05items\x18\x01 \x03(\v2\x0e.meshd.v1.TaskR\x05items2\xe5\x03\n" +
 	"\x05Tasks\x12E\n" +
 	"\x05Start\x12\x16.meshd.v1.StartRequest\x1a\x14.meshd.v1.TaskOutput\"\x0e\x8a\xb2\x19\n" +
 	"\b\x04\x10\x04\x18\x01 \x01(\x01\x12?\n" +
 	"\x04Read\x12\x15.meshd.v1.ReadRequest\x1a\x14.meshd.v1.TaskOutput\"\n" +
 	"\x8a\xb2\x19\x06\b\x04\x10\x04 \x01\x12E\n" +
+	"\x06Follow\x12\x15.meshd.v1.ReadRequest\x1a\x14.meshd.v1.TaskOutput\"\n" +
+	"\x8a\xb2\x19\x06\b\x04\x10\x04 \x01(\x010\x01\x12E\n" +
 	"\x05Input\x12\x16.meshd.v1.InputRequest\x1a\x14.meshd.v1.TaskOutput\"\x0e\x8a\xb2\x19\n" +
 	"\b\x04\x10\x04\x18\x01 \x01(\x01\x12I\n" +
 	"\aControl\x12\x18.meshd.v1.ControlRequest\x1a\x14.meshd.v1.TaskOutput\"\x0e\x8a\xb2\x19\n" +
@@ -1970,28 +1972,30 @@ var file_tasks_proto_depIdxs = []int32{
 	16, // 27: meshd.v1.TaskList.items:type_name -> meshd.v1.Task
 	6,  // 28: meshd.v1.Tasks.Start:input_type -> meshd.v1.StartRequest
 	10, // 29: meshd.v1.Tasks.Read:input_type -> meshd.v1.ReadRequest
-	11, // 30: meshd.v1.Tasks.Input:input_type -> meshd.v1.InputRequest
-	12, // 31: meshd.v1.Tasks.Control:input_type -> meshd.v1.ControlRequest
-	28, // 32: meshd.v1.Tasks.List:input_type -> google.protobuf.Empty
-	13, // 33: meshd.v1.Tasks.Watch:input_type -> meshd.v1.WatchRequest
-	28, // 34: meshd.v1.Guest.Boot:input_type -> google.protobuf.Empty
-	4,  // 35: meshd.v1.Guest.Configure:input_type -> meshd.v1.GuestConfig
-	5,  // 36: meshd.v1.Guest.Trust:input_type -> meshd.v1.Authorities
-	28, // 37: meshd.v1.Guest.Fence:input_type -> google.protobuf.Empty
-	28, // 38: meshd.v1.Guest.Halt:input_type -> google.protobuf.Empty
-	18, // 39: meshd.v1.Tasks.Start:output_type -> meshd.v1.TaskOutput
-	18, // 40: meshd.v1.Tasks.Read:output_type -> meshd.v1.TaskOutput
-	18, // 41: meshd.v1.Tasks.Input:output_type -> meshd.v1.TaskOutput
-	18, // 42: meshd.v1.Tasks.Control:output_type -> meshd.v1.TaskOutput
-	21, // 43: meshd.v1.Tasks.List:output_type -> meshd.v1.TaskList
-	14, // 44: meshd.v1.Tasks.Watch:output_type -> meshd.v1.Span
-	3,  // 45: meshd.v1.Guest.Boot:output_type -> meshd.v1.BootInfo
-	28, // 46: meshd.v1.Guest.Configure:output_type -> google.protobuf.Empty
-	28, // 47: meshd.v1.Guest.Trust:output_type -> google.protobuf.Empty
-	28, // 48: meshd.v1.Guest.Fence:output_type -> google.protobuf.Empty
-	28, // 49: meshd.v1.Guest.Halt:output_type -> google.protobuf.Empty
-	39, // [39:50] is the sub-list for method output_type
-	28, // [28:39] is the sub-list for method input_type
+	10, // 30: meshd.v1.Tasks.Follow:input_type -> meshd.v1.ReadRequest
+	11, // 31: meshd.v1.Tasks.Input:input_type -> meshd.v1.InputRequest
+	12, // 32: meshd.v1.Tasks.Control:input_type -> meshd.v1.ControlRequest
+	28, // 33: meshd.v1.Tasks.List:input_type -> google.protobuf.Empty
+	13, // 34: meshd.v1.Tasks.Watch:input_type -> meshd.v1.WatchRequest
+	28, // 35: meshd.v1.Guest.Boot:input_type -> google.protobuf.Empty
+	4,  // 36: meshd.v1.Guest.Configure:input_type -> meshd.v1.GuestConfig
+	5,  // 37: meshd.v1.Guest.Trust:input_type -> meshd.v1.Authorities
+	28, // 38: meshd.v1.Guest.Fence:input_type -> google.protobuf.Empty
+	28, // 39: meshd.v1.Guest.Halt:input_type -> google.protobuf.Empty
+	18, // 40: meshd.v1.Tasks.Start:output_type -> meshd.v1.TaskOutput
+	18, // 41: meshd.v1.Tasks.Read:output_type -> meshd.v1.TaskOutput
+	18, // 42: meshd.v1.Tasks.Follow:output_type -> meshd.v1.TaskOutput
+	18, // 43: meshd.v1.Tasks.Input:output_type -> meshd.v1.TaskOutput
+	18, // 44: meshd.v1.Tasks.Control:output_type -> meshd.v1.TaskOutput
+	21, // 45: meshd.v1.Tasks.List:output_type -> meshd.v1.TaskList
+	14, // 46: meshd.v1.Tasks.Watch:output_type -> meshd.v1.Span
+	3,  // 47: meshd.v1.Guest.Boot:output_type -> meshd.v1.BootInfo
+	28, // 48: meshd.v1.Guest.Configure:output_type -> google.protobuf.Empty
+	28, // 49: meshd.v1.Guest.Trust:output_type -> google.protobuf.Empty
+	28, // 50: meshd.v1.Guest.Fence:output_type -> google.protobuf.Empty
+	28, // 51: meshd.v1.Guest.Halt:output_type -> google.protobuf.Empty
+	40, // [40:52] is the sub-list for method output_type
+	28, // [28:40] is the sub-list for method input_type
 	28, // [28:28] is the sub-list for extension type_name
 	28, // [28:28] is the sub-list for extension extendee
 	0,  // [0:28] is the sub-list for field type_name

@@ -22,6 +22,7 @@ const _ = grpc.SupportPackageIsVersion9
 const (
 	Tasks_Start_FullMethodName   = "/meshd.v1.Tasks/Start"
 	Tasks_Read_FullMethodName    = "/meshd.v1.Tasks/Read"
+	Tasks_Follow_FullMethodName  = "/meshd.v1.Tasks/Follow"
 	Tasks_Input_FullMethodName   = "/meshd.v1.Tasks/Input"
 	Tasks_Control_FullMethodName = "/meshd.v1.Tasks/Control"
 	Tasks_List_FullMethodName    = "/meshd.v1.Tasks/List"
@@ -38,6 +39,9 @@ const (
 type TasksClient interface {
 	Start(ctx context.Context, in *StartRequest, opts ...grpc.CallOption) (*TaskOutput, error)
 	Read(ctx context.Context, in *ReadRequest, opts ...grpc.CallOption) (*TaskOutput, error)
+	// Follow sends output from the first request's offsets to the task's end,
+	// ahead of the later requests, whose offsets say what the reader has.
+	Follow(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[ReadRequest, TaskOutput], error)
 	Input(ctx context.Context, in *InputRequest, opts ...grpc.CallOption) (*TaskOutput, error)
 	Control(ctx context.Context, in *ControlRequest, opts ...grpc.CallOption) (*TaskOutput, error)
 	List(ctx context.Context, in *emptypb.Empty, opts ...grpc.CallOption) (*TaskList, error)
@@ -72,6 +76,19 @@ func (c *tasksClient) Read(ctx context.Context, in *ReadRequest, opts ...grpc.Ca
 	}
 	return out, nil
 }
+
+func (c *tasksClient) Follow(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[ReadRequest, TaskOutput], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &Tasks_ServiceDesc.Streams[0], Tasks_Follow_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[ReadRequest, TaskOutput]{ClientStream: stream}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Tasks_FollowClient = grpc.BidiStreamingClient[ReadRequest, TaskOutput]
 
 func (c *tasksClient) Input(ctx context.Context, in *InputRequest, opts ...grpc.CallOption) (*TaskOutput, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
@@ -123,6 +140,9 @@ func (c *tasksClient) Watch(ctx context.Context, in *WatchRequest, opts ...grpc.
 type TasksServer interface {
 	Start(context.Context, *StartRequest) (*TaskOutput, error)
 	Read(context.Context, *ReadRequest) (*TaskOutput, error)
+	// Follow sends output from the first request's offsets to the task's end,
+	// ahead of the later requests, whose offsets say what the reader has.
+	Follow(grpc.BidiStreamingServer[ReadRequest, TaskOutput]) error
 	Input(context.Context, *InputRequest) (*TaskOutput, error)
 	Control(context.Context, *ControlRequest) (*TaskOutput, error)
 	List(context.Context, *emptypb.Empty) (*TaskList, error)
@@ -143,6 +163,9 @@ func (UnimplementedTasksServer) Start(context.Context, *StartRequest) (*TaskOutp
 }
 func (UnimplementedTasksServer) Read(context.Context, *ReadRequest) (*TaskOutput, error) {
 	return nil, status.Error(codes.Unimplemented, "method Read not implemented")
+}
+func (UnimplementedTasksServer) Follow(grpc.BidiStreamingServer[ReadRequest, TaskOutput]) error {
+	return status.Error(codes.Unimplemented, "method Follow not implemented")
 }
 func (UnimplementedTasksServer) Input(context.Context, *InputRequest) (*TaskOutput, error) {
 	return nil, status.Error(codes.Unimplemented, "method Input not implemented")
@@ -212,6 +235,13 @@ func _Tasks_Read_Handler(srv interface{}, ctx context.Context, dec func(interfac
 	}
 	return interceptor(ctx, in, info, handler)
 }
+
+func _Tasks_Follow_Handler(srv interface{}, stream grpc.ServerStream) error {
+	return srv.(TasksServer).Follow(&grpc.GenericServerStream[ReadRequest, TaskOutput]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Tasks_FollowServer = grpc.BidiStreamingServer[ReadRequest, TaskOutput]
 
 func _Tasks_Input_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(InputRequest)
@@ -317,7 +347,14 @@ var Tasks_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _Tasks_Watch_Handler,
 		},
 	},
-	Streams:  []grpc.StreamDesc{},
+	Streams: []grpc.StreamDesc{
+		{
+			StreamName:    "Follow",
+			Handler:       _Tasks_Follow_Handler,
+			ServerStreams: true,
+			ClientStreams: true,
+		},
+	},
 	Metadata: "tasks.proto",
 }
 

@@ -16,11 +16,11 @@ import (
 const (
 	// pollTime is how long one request for output waits.
 	pollTime  = 30 * time.Second
-	pollBytes = 1 << 20
+	pollBytes = 250 << 10
 	// stdinDelay is how long stdin is held back, so that a quick command is over in one round trip.
 	stdinDelay = 10 * time.Millisecond
 	stdinChunk = 64 << 10
-	stdinQueue = 32
+	stdinQueue = 128
 )
 
 // Streams connect a task to its client.
@@ -36,7 +36,7 @@ type Streams struct {
 
 // Run starts a task and follows it to its end, with each byte of its output delivered once.
 func (w *Workspace) Run(ctx context.Context, r *api.StartRequest, s Streams) (*api.TaskOutput, error) {
-	r.Lossless, r.OpenStdin, r.Wait = true, s.Stdin != nil, outputAfter(0, 0, true)
+	r.Lossless, r.OpenStdin, r.Wait = true, s.Stdin != nil, outputAfter([2]uint64{}, true)
 	// A quiet command must not keep its client from learning its id, which Ctrl-C needs.
 	r.Wait.Limit = durationpb.New(10 * stdinDelay)
 	if s.Stdin != nil {
@@ -100,10 +100,10 @@ func WholeRunes(data []byte) []byte {
 	return data
 }
 
-func outputAfter(stdout, stderr uint64, acknowledge bool) *api.Wait {
+func outputAfter(at [2]uint64, acknowledge bool) *api.Wait {
 	return &api.Wait{
 		Limit: durationpb.New(pollTime), Until: api.Wait_UNTIL_OUTPUT, HeadBytes: pollBytes,
-		StdoutOffset: stdout, StderrOffset: stderr, Acknowledge: acknowledge,
+		StdoutOffset: at[0], StderrOffset: at[1], Acknowledge: acknowledge,
 	}
 }
 
@@ -121,35 +121,46 @@ func (w *Workspace) follow(ctx context.Context, out *api.TaskOutput, s Streams, 
 		go w.stayKnown(ctx, task.GetId())
 	}
 	var at [2]uint64
-	for {
-		over := out.GetTask().GetExit() != nil && out.GetStdout().Complete() && out.GetStderr().Complete()
-		next := &api.ReadRequest{Task: task.GetId(), Wait: outputAfter(out.GetStdout().GetHead().End(), out.GetStderr().GetHead().End(), acknowledge)}
-		// The next part is on its way while this one is written.
-		following := make(chan *api.TaskOutput, 1)
-		if !over {
-			go func() { following <- w.readOn(ctx, fail, next) }()
+	take := func(next *api.TaskOutput) error {
+		out = next
+		err := s.write(&at, out.GetStdout().GetHead(), out.GetStderr().GetHead())
+		if err != nil {
+			fail(err)
 		}
-		if err := s.write(&at, out.GetStdout().GetHead(), out.GetStderr().GetHead()); err != nil || over {
-			return out, err
-		}
-		read := <-following
-		if read == nil {
-			return out, context.Cause(ctx)
-		}
-		out = read
+		return err
 	}
+	// The task is known to exist, so even a node that is away at the first try is waited for.
+	for _ = take(out); !out.Final() && ctx.Err() == nil; {
+		if err := insist(ctx, func() error {
+			return persist(ctx, func(bool) error { return w.readOn(ctx, task.GetId(), &at, acknowledge, take) })
+		}); err != nil {
+			fail(err)
+		}
+	}
+	return out, context.Cause(ctx)
 }
 
-// readOn reads a task that is known to exist, so even a node that is away at the first try is waited for.
-func (w *Workspace) readOn(ctx context.Context, fail context.CancelCauseFunc, r *api.ReadRequest) (out *api.TaskOutput) {
-	err := insist(ctx, func() (err error) {
-		out, err = w.Tasks.Read(ctx, r)
-		return err
-	})
+// readOn passes on output until its stream ends. Once some has come a cut is no error, so that each gets a whole reattach window.
+func (w *Workspace) readOn(ctx context.Context, task string, at *[2]uint64, acknowledge bool, take func(*api.TaskOutput) error) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	stream, err := w.Tasks.Follow(ctx)
 	if err != nil {
-		fail(err)
+		return err
 	}
-	return out
+	for first := true; ; first = false {
+		// When a send fails, the reason comes by Recv.
+		_ = stream.Send(&api.ReadRequest{Task: task, Wait: outputAfter(*at, acknowledge)})
+		out, err := stream.Recv()
+		if err != nil && !first && transient(err) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		if err := take(out); err != nil || out.Final() {
+			return err
+		}
+	}
 }
 
 // insist is for a call in the middle of some work. It waits for a node that had gone before the call was sent.

@@ -79,7 +79,11 @@ func (c *Container) run(ctx context.Context, s Spec) error {
 	}
 	defer func() { _ = finish() }()
 	container, err := e.Client.NewContainer(ctx, c.ID, containerd.WithNewSpec(e.specOptions(c.ID, s, commands, users)...),
-		containerd.WithRuntime(e.programs.shim, &options.Options{BinaryName: e.programs.runc, Root: filepath.Join(e.RunDir, "runc")}))
+		containerd.WithRuntime(e.programs.shim, &options.Options{
+			BinaryName: e.programs.runc, Root: filepath.Join(e.RunDir, "runc"),
+			// All workspaces have one root, to whom the kernel allows 200 keys. Seccomp keeps them from any keyring.
+			NoNewKeyring: true,
+		}))
 	if err != nil {
 		return err
 	}

@@ -153,9 +153,7 @@ func (t *task) describe() *api.Task {
 // await waits as asked, and returns the task's state and output.
 func (t *task) await(ctx context.Context, w *api.Wait) (*api.TaskOutput, error) {
 	offsets := [2]uint64{w.GetStdoutOffset(), w.GetStderrOffset()}
-	if w.GetAcknowledge() {
-		t.acknowledge(offsets)
-	}
+	t.acknowledge(w)
 	limited, cancel := context.WithTimeout(ctx, min(w.GetLimit().AsDuration(), api.ReattachWindow))
 	defer cancel()
 	var screen *api.Screen
@@ -181,14 +179,17 @@ func (t *task) await(ctx context.Context, w *api.Wait) (*api.TaskOutput, error) 
 	}
 	head, tail := int(min(w.GetHeadBytes(), api.LogTail)), int(min(w.GetTailBytes(), api.LogTail))
 	out.Stdout, out.Stderr = t.logs[stdout].Page(offsets[stdout], head, tail), t.logs[stderr].Page(offsets[stderr], head, tail)
-	t.delivered = t.delivered || t.exit != nil && out.GetStdout().Complete() && out.GetStderr().Complete()
+	t.delivered = t.delivered || out.Final()
 	return out, nil
 }
 
-func (t *task) acknowledge(offsets [2]uint64) {
+func (t *task) acknowledge(w *api.Wait) {
+	if !w.GetAcknowledge() {
+		return
+	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	for i, offset := range offsets {
+	for i, offset := range []uint64{w.GetStdoutOffset(), w.GetStderrOffset()} {
 		t.acked[i] = max(t.acked[i], min(offset, t.logs[i].Size()))
 	}
 	t.readAt = time.Now()
