@@ -11,8 +11,6 @@ import (
 
 	"github.com/hashicorp/raft"
 	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/reflect/protopath"
-	"google.golang.org/protobuf/reflect/protorange"
 
 	"github.com/meshd-project/meshd/leases/state"
 	"github.com/meshd-project/meshd/mesh/api"
@@ -63,8 +61,8 @@ func (f *fsm) Apply(entry *raft.Log) any {
 }
 
 func decode(entry *raft.Log) (*api.Command, error) {
-	cmd := &api.Command{}
-	if err := proto.Unmarshal(entry.Data, cmd); err != nil || isNewer(cmd) {
+	cmd, known := parse(entry.Data)
+	if !known {
 		return nil, fault.New(fault.Unsupported, "entry %d of the mesh's log is from a newer version than this host's %s", entry.Index, api.Version).
 			Fix("upgrade meshd on this machine")
 	}
@@ -80,13 +78,11 @@ func reapply(s *state.State, entry *raft.Log) error {
 	return err
 }
 
-// isNewer reports whether a command has fields that this version does not know.
-func isNewer(cmd *api.Command) (newer bool) {
-	_ = protorange.Range(cmd.ProtoReflect(), func(v protopath.Values) error {
-		newer = newer || v.Path.Index(-1).Kind() == protopath.UnknownAccessStep
-		return nil
-	})
-	return newer
+// parse reads a command, and reports whether this version knows every field of it.
+func parse(data []byte) (cmd *api.Command, known bool) {
+	cmd = &api.Command{}
+	err := proto.UnmarshalOptions{DiscardUnknown: true}.Unmarshal(data, cmd)
+	return cmd, err == nil && proto.Size(cmd) == len(data)
 }
 
 // sync makes the mark survive a power cut, up to an index that is applied.

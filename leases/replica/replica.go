@@ -129,6 +129,10 @@ func (r *Replica) startRaft(leadership chan<- bool) (*raft.Raft, error) {
 		}
 		return self.CommitIndex(), self.State() == raft.Leader && self.CurrentTerm() == term && r.State.Roster().Node(string(id)) != nil
 	}
+	r.transport.votes = func(id raft.ServerID) bool {
+		self := r.started.Load()
+		return self == nil || slices.Contains(voters(self.GetConfiguration().Configuration().Servers), string(id))
+	}
 	self, err := raft.NewRaft(c, st.fsm, st.log, st.bolt, st.snapshots, r.transport)
 	r.started.Store(self)
 	return self, err
@@ -161,16 +165,16 @@ func (r *Replica) Propose(ctx context.Context, caller string, cmd *api.Command) 
 	if !r.leading.Load() {
 		return 0, errNotLeader
 	}
-	if isNewer(cmd) {
-		return 0, fault.New(fault.Unsupported, "the leader, %s, has version %s, which is too old for this change", r.State.Roster().Node(r.ID).GetName(), api.Version).
-			Fix("upgrade meshd on the hosts")
-	}
 	data, err := proto.Marshal(&api.Command{Id: cmd.GetId(), Op: cmd.GetOp(), Caller: caller, Time: timestamppb.New(r.Now())})
 	if err != nil {
 		return 0, fault.New(fault.Invalid, "%v", err)
 	}
 	if len(data) > maxCommand {
 		return 0, fault.New(fault.TooLarge, "the change is over the limit of %d KiB", maxCommand>>10)
+	}
+	if _, known := parse(data); !known || len(cmd.ProtoReflect().GetUnknown()) > 0 {
+		return 0, fault.New(fault.Unsupported, "the leader, %s, has version %s, which is too old for this change", r.State.Roster().Node(r.ID).GetName(), api.Version).
+			Fix("upgrade meshd on the hosts")
 	}
 	future := r.raft.Apply(data, rpcTimeout)
 	if err := await(ctx, future); err != nil {

@@ -7,19 +7,26 @@ import (
 	"github.com/hashicorp/raft"
 )
 
-const resendPause = 100 * time.Millisecond
+const (
+	resendPause = 100 * time.Millisecond
+	// listenerPause is added between the heartbeats of a host with no vote, which starts no election if one is late.
+	listenerPause = 300 * time.Millisecond
+)
 
-// leaderTransport changes two things about how a leader's entries reach its followers.
+// leaderTransport changes three things about how a leader reaches its followers.
 //
-// It keeps trying to deliver them instead of failing. After each failure Raft doubles its
+// It keeps trying to deliver entries instead of failing. After each failure Raft doubles its
 // pause, up to ten seconds, and a host that came back would stay behind for that long.
 //
-// And it tells followers of a commit at once. Raft does so only with the next entry or after
+// It tells followers of a commit at once. Raft does so only with the next entry or after
 // a timeout, and a host serves a new holder only once it has applied the grant.
+//
+// And it sends fewer heartbeats to hosts with no vote, so that each costs an idle leader little.
 type leaderTransport struct {
 	*raft.NetworkTransport
 	// committed is how far the log is, if this host still leads in a term and the other is still in the mesh.
 	committed func(term uint64, id raft.ServerID) (index uint64, leads bool)
+	votes     func(id raft.ServerID) bool
 
 	mu        sync.Mutex
 	followers map[raft.ServerID]*follower
@@ -35,6 +42,9 @@ type follower struct {
 
 func (t *leaderTransport) AppendEntries(id raft.ServerID, target raft.ServerAddress, args *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse) error {
 	heartbeat := args.PrevLogEntry == 0 && len(args.Entries) == 0
+	if heartbeat && !t.votes(id) {
+		defer time.Sleep(listenerPause)
+	}
 	for {
 		sent := time.Now()
 		err := t.NetworkTransport.AppendEntries(id, target, args, resp)

@@ -5,8 +5,6 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
-	"google.golang.org/grpc/experimental"
-	"google.golang.org/grpc/mem"
 )
 
 // Limits that more than one side knows. docs/limits.md lists them all.
@@ -47,12 +45,6 @@ const (
 
 // ioSize is how much a busy connection reads or writes at a time.
 const ioSize = 256 << 10
-
-// gRPC's own pool has no size between 32 KiB and 1 MiB, and clears the whole of a buffer for each message.
-func init() {
-	pool, _ := mem.NewBinaryTieredBufferPool(8, 12, 14, 15, 16, 17, 18, 19, 20, 21)
-	experimental.SetDefaultBufferPool(pool)
-}
 
 // DialOptions are the options of every gRPC connection. What lies beneath is
 // a Unix socket or a libp2p stream, so gRPC adds no security of its own.

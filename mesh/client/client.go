@@ -61,7 +61,7 @@ func Dial(ctx context.Context, sockets []string) (net.Conn, error) {
 	for _, socket := range sockets {
 		conn, err := new(net.Dialer).DialContext(ctx, "unix", socket)
 		if err == nil {
-			return conn, nil
+			return api.Widen(conn), nil
 		}
 		if errors.Is(err, fs.ErrPermission) {
 			failure = fault.New(fault.NotAllowed, "meshd admits only root and the user who started it").

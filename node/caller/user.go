@@ -5,6 +5,8 @@ import (
 	"net"
 
 	"google.golang.org/grpc/peer"
+
+	"github.com/meshd-project/meshd/mesh/api"
 )
 
 // user is the address of a client of the node's own socket.
@@ -30,7 +32,7 @@ func (l identifying) Accept() (net.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	return identified{conn, user{l.Addr(), userOf(conn)}}, nil
+	return identified{api.Widen(conn), user{l.Addr(), userOf(conn)}}, nil
 }
 
 // User is the id of the local user who has made a call, or -1.

@@ -98,7 +98,7 @@ func (s *Store) Create(id string) error {
 		os.Mkdir(s.Work(id), 0o700), os.Mkdir(s.Upper(id), 0o755),
 		// These become the owner and mode of the workspace's root directory.
 		os.Chown(s.Upper(id), layout.FirstID, layout.FirstID), os.Chmod(s.Upper(id), 0o755),
-		syncDir(s.Upper(id)), syncDir(s.path(id)))
+		layout.SyncDir(s.Upper(id)), layout.SyncDir(s.path(id)))
 }
 
 func (s *Store) unused(id string) string { return filepath.Join(s.path(id), "unused") }
@@ -143,14 +143,6 @@ func (s *Store) List() ([]string, error) {
 		ids[i] = e.Name()
 	}
 	return ids, err
-}
-
-func syncDir(path string) error {
-	dir, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	return errors.Join(dir.Sync(), dir.Close())
 }
 
 func statfs(path string) (s unix.Statfs_t) {

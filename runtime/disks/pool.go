@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/meshd-project/meshd/mesh/api/fault"
+	"github.com/meshd-project/meshd/runtime/layout"
 )
 
 const (
@@ -75,7 +76,7 @@ func format(image string) error {
 	if _, err := run("mkfs.btrfs", "--quiet", "--force", "--nodiscard", "--metadata", "single", fresh); err != nil {
 		return err
 	}
-	return errors.Join(os.Rename(fresh, image), syncDir(filepath.Dir(image)))
+	return errors.Join(os.Rename(fresh, image), layout.SyncDir(filepath.Dir(image)))
 }
 
 // spare is how much of the host's disk the pool may still take, in whole MiB.

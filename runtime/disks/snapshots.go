@@ -57,7 +57,7 @@ func (s *Store) Install(scratch, id string) error {
 	if errors.Is(err, unix.ENOENT) {
 		err = os.Rename(s.path(scratch), s.path(id))
 	}
-	if err := cmp.Or(err, syncDir(s.root)); err != nil {
+	if err := cmp.Or(err, layout.SyncDir(s.root)); err != nil {
 		return err
 	}
 	return s.Remove(scratch)
@@ -83,8 +83,18 @@ func (s *Store) personal(id string, visit func(root *os.Root, path string) error
 	return err
 }
 
-// RemovePersonal takes those out.
-func (s *Store) RemovePersonal(id string) error { return s.personal(id, (*os.Root).Remove) }
+// RemovePersonal takes those out, durably.
+func (s *Store) RemovePersonal(id string) error {
+	found := false
+	err := s.personal(id, func(root *os.Root, path string) error {
+		found = true
+		return root.Remove(path)
+	})
+	if err != nil || !found {
+		return err
+	}
+	return s.Flush()
+}
 
 // CopyPersonal puts one disk's into another, where that has their directories.
 func (s *Store) CopyPersonal(from, to string) error {

@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/meshd-project/meshd/mesh/api"
 	"github.com/meshd-project/meshd/mesh/api/fault"
 	"github.com/meshd-project/meshd/runtime/layout"
 )
@@ -63,7 +64,7 @@ func (c *Container) DialGuest(ctx context.Context) (net.Conn, error) {
 			if pid, err := layout.PeerPID(conn); err != nil || pid != c.pid {
 				return nil, errors.Join(errors.New("a process other than the guest has its socket"), err, conn.Close())
 			}
-			return conn, nil
+			return api.Widen(conn), nil
 		}
 		time.Sleep(500 * time.Microsecond)
 	}

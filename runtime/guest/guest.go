@@ -117,7 +117,7 @@ func (l hostOnly) Accept() (net.Conn, error) {
 			return nil, err
 		}
 		if pid, err := layout.PeerPID(conn); err == nil && pid == 0 {
-			return conn, nil
+			return api.Widen(conn), nil
 		}
 		_ = conn.Close()
 	}

@@ -174,29 +174,26 @@ func (s *Store) PinLike(ctx context.Context, disk, other string) error {
 }
 
 func (s *Store) pin(ctx context.Context, disk, stored string) (digest string, err error) {
-	err = s.leased(ctx, func(ctx context.Context) error {
-		image, err := s.client.GetImage(ctx, stored)
-		if err != nil {
-			return err
-		}
-		digest = image.Target().Digest.String()
-		layers, err := image.RootFS(ctx)
-		if err != nil {
-			return err
-		}
-		chain := identity.ChainID(layers).String()
-		view := "view-" + chain
-		// The pin comes first: it is what keeps a view that exists already.
-		pin := images.Image{Name: pinPrefix + disk, Target: image.Target(), Labels: map[string]string{viewLabel: view}}
-		if _, err := s.client.ImageService().Create(ctx, pin); err != nil {
-			return err
-		}
-		if _, err := s.client.SnapshotService(snapshotter).View(ctx, view, chain); !errdefs.IsAlreadyExists(err) {
-			return err
-		}
-		return nil
-	})
-	return digest, err
+	ctx = s.context(ctx)
+	image, err := s.client.GetImage(ctx, stored)
+	if err != nil {
+		return "", err
+	}
+	layers, err := image.RootFS(ctx)
+	if err != nil {
+		return "", err
+	}
+	chain := identity.ChainID(layers).String()
+	view := "view-" + chain
+	// The pin comes first: it is what keeps the view from being collected.
+	pin := images.Image{Name: pinPrefix + disk, Target: image.Target(), Labels: map[string]string{viewLabel: view}}
+	if _, err := s.client.ImageService().Create(ctx, pin); err != nil {
+		return "", err
+	}
+	if _, err := s.client.SnapshotService(snapshotter).View(ctx, view, chain); err != nil && !errdefs.IsAlreadyExists(err) {
+		return "", err
+	}
+	return image.Target().Digest.String(), nil
 }
 
 // Unpin undoes Pin, if that was done.

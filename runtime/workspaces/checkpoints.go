@@ -14,6 +14,7 @@ import (
 
 	"github.com/meshd-project/meshd/mesh/api"
 	"github.com/meshd-project/meshd/mesh/api/fault"
+	"github.com/meshd-project/meshd/runtime/disks"
 	"github.com/meshd-project/meshd/runtime/trees"
 	"github.com/meshd-project/meshd/runtime/vault"
 )
@@ -118,8 +119,8 @@ func (w *Workspace) Restore(ctx context.Context, name, member string) (undo *api
 		return nil, err
 	}
 	// The slow part, on plain storage, comes while the workspace still runs.
-	scratch, err := w.build(ctx, c.GetId())
-	if err != nil {
+	scratch := disks.Scratch()
+	if err := w.build(ctx, c.GetId(), scratch); err != nil {
 		return nil, err
 	}
 	defer func() { err = errors.Join(err, w.m.Disks.Remove(scratch)) }()

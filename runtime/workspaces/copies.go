@@ -6,12 +6,9 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"os"
 	"slices"
 	"strings"
-	"time"
 
-	"golang.org/x/sync/errgroup"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/meshd-project/meshd/mesh/api"
@@ -169,7 +166,8 @@ func (w *Workspace) TakeOver(ctx context.Context) error {
 		if len(r.GetCheckpoints()) == 0 {
 			return fault.New(fault.StartFailed, "this host has no copy of %s", r.GetEnv().GetName()).Fix("recover it on another")
 		}
-		scratch, err := w.build(ctx, r.GetCheckpoints()[len(r.GetCheckpoints())-1].GetId())
+		scratch := disks.Scratch()
+		err := w.build(ctx, r.GetCheckpoints()[len(r.GetCheckpoints())-1].GetId(), scratch)
 		if err == nil {
 			err = w.m.Disks.Install(scratch, r.GetDisk())
 		}
@@ -202,49 +200,4 @@ func (w *Workspace) GiveUp(ctx context.Context) error {
 	}
 	w.reopen()
 	return w.m.Disks.Remove(w.Record().GetDisk())
-}
-
-// Fork makes a workspace of a checkpoint of another or, with no name, of its present.
-func (m *Manager) Fork(ctx context.Context, record *api.HostedEnv, original *Workspace, name string) (*Workspace, error) {
-	return m.derive(ctx, record, func(w *Workspace) error {
-		w.record.ImageDigest = original.Record().GetImageDigest()
-		var pinning errgroup.Group
-		pinning.Go(func() error { return m.Images.PinLike(ctx, record.GetDisk(), original.Record().GetDisk()) })
-		scratch, err := original.build(ctx, name)
-		if err := cmp.Or(err, pinning.Wait()); err != nil {
-			return errors.Join(err, m.Disks.Remove(scratch))
-		}
-		return m.Disks.Install(scratch, record.GetDisk())
-	})
-}
-
-// ForkFrom is Fork for an original on another host.
-func (m *Manager) ForkFrom(ctx context.Context, record *api.HostedEnv, from Source, name string) (*Workspace, error) {
-	return m.derive(ctx, record, func(w *Workspace) (err error) {
-		scratch := disks.Scratch()
-		for try := range 3 {
-			time.Sleep(time.Duration(try) * time.Second)
-			if err = w.pull(ctx, from, name, false, func(t *Tree) error {
-				if err := m.apply(ctx, scratch, nil, t.Manifest, t.Files); err != nil {
-					return err
-				}
-				return m.Disks.Install(scratch, record.GetDisk())
-			}); !fault.Is(err, fault.Disconnected, fault.NodeOffline) {
-				break
-			}
-		}
-		return errors.Join(err, m.Disks.Remove(scratch), os.RemoveAll(m.vaultDir(w.ID)))
-	})
-}
-
-// derive records a workspace only once it has its disk. What a crash leaves before then belongs to none, and is removed.
-func (m *Manager) derive(ctx context.Context, record *api.HostedEnv, fill func(*Workspace) error) (*Workspace, error) {
-	record.Disk, record.LastActive = api.NewID("disk"), timestamppb.Now()
-	w := m.newWorkspace(record)
-	w.unborn = true
-	err := fill(w)
-	if w.unborn = false; err != nil {
-		return nil, errors.Join(err, w.Purge(ctx))
-	}
-	return m.admit(w)
 }

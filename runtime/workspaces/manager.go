@@ -6,6 +6,7 @@
 package workspaces
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -30,7 +31,11 @@ import (
 	"github.com/meshd-project/meshd/runtime/images"
 )
 
-var bucket = []byte("workspaces")
+var (
+	bucket = []byte("workspaces")
+	// unbornBucket names the disks of forks that have no record yet.
+	unbornBucket = []byte("unborn")
+)
 
 // Options configure a host.
 type Options struct {
@@ -111,7 +116,7 @@ func (m *Manager) load() error {
 	byDisk := map[string]*Workspace{}
 	err := m.db.Update(func(tx *bbolt.Tx) error {
 		b, err := tx.CreateBucketIfNotExists(bucket)
-		if err != nil {
+		if err := cmp.Or(err, m.removeUnborn(tx)); err != nil {
 			return err
 		}
 		return b.ForEach(func(_, data []byte) error {
@@ -183,7 +188,9 @@ func (m *Manager) store(record *api.HostedEnv) error {
 	if err != nil {
 		return err
 	}
-	return m.db.Update(func(tx *bbolt.Tx) error { return tx.Bucket(bucket).Put([]byte(record.GetEnv().GetId()), data) })
+	return m.db.Update(func(tx *bbolt.Tx) error {
+		return errors.Join(tx.Bucket(bucket).Put([]byte(record.GetEnv().GetId()), data), tx.Bucket(unbornBucket).Delete([]byte(record.GetDisk())))
+	})
 }
 
 func (m *Manager) forget(id string) error {

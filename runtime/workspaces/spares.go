@@ -66,11 +66,11 @@ func (m *Manager) fillSpares(limits *api.Limits) error {
 	if died {
 		warn("remove a spare", m.dropSpares(m.ctx))
 	}
-	for m.ctx.Err() == nil && m.Images.Digest(m.ctx, api.BaseImage) != "" {
+	for m.ctx.Err() == nil {
 		m.spares.mu.Lock()
 		have, generation := len(m.spares.ready), m.spares.generation
 		m.spares.mu.Unlock()
-		if have >= spareCount {
+		if have >= spareCount || m.Images.Digest(m.ctx, api.BaseImage) == "" {
 			return nil
 		}
 		// Finishing takes less time than unwinding would.

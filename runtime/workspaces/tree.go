@@ -188,23 +188,22 @@ func (w *Workspace) Read(ctx context.Context, name string, whole bool, use func(
 	})
 }
 
-// build makes a flushed scratch disk of a checkpoint or, with no name, of the present.
-func (w *Workspace) build(ctx context.Context, name string) (scratch string, err error) {
-	scratch = disks.Scratch()
+// build makes a flushed disk of a checkpoint or, with no name, of the present.
+func (w *Workspace) build(ctx context.Context, name, disk string) (err error) {
 	switch c, _ := w.Checkpoint(name); {
 	case name == "" && w.m.Disks.CanSnapshot():
-		err = w.snapshot(ctx, scratch, false)
+		err = w.snapshot(ctx, disk, false)
 	case c.GetSnapshot():
 		w.reading.RLock()
 		defer w.reading.RUnlock()
-		err = w.m.Disks.Snapshot(w.snapshotID(c), scratch)
+		err = w.m.Disks.Snapshot(w.snapshotID(c), disk)
 	default:
-		err = w.Read(ctx, name, false, func(t *Tree) error { return w.m.apply(ctx, scratch, nil, t.Manifest, t.Files) })
+		err = w.Read(ctx, name, false, func(t *Tree) error { return w.m.apply(ctx, disk, nil, t.Manifest, t.Files) })
 	}
 	if err != nil {
-		return "", errors.Join(err, w.m.Disks.Remove(scratch))
+		return errors.Join(err, w.m.Disks.Remove(disk))
 	}
-	return scratch, nil
+	return nil
 }
 
 // apply brings a disk from one tree to another, and flushes it. With no tree before, it makes the disk.
@@ -237,8 +236,8 @@ func (w *Workspace) Peek(ctx context.Context, name string, use func(guest grpc.C
 	if err != nil {
 		return err
 	}
-	scratch, err := w.build(ctx, c.GetId())
-	if err != nil {
+	scratch := disks.Scratch()
+	if err := w.build(ctx, c.GetId(), scratch); err != nil {
 		return err
 	}
 	own := context.WithoutCancel(ctx)

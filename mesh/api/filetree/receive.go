@@ -41,7 +41,7 @@ type Receiver struct {
 	Mode *uint32
 	// Digest puts the SHA-256 of a single file in the summary.
 	Digest bool
-	// Owner, if set, says whom an entry belongs to, given what it replaces or nil.
+	// Owner, if set, says whom an entry belongs to, given what it replaces or nil. It is for root on Linux.
 	Owner func(replaced fs.FileInfo) (uid, gid int)
 
 	// open holds the directories from the root of the tree down to the current one.
@@ -217,10 +217,10 @@ func (d *directory) existing(name string) fs.FileInfo {
 }
 
 // create with O_EXCL replaces what has the name, and follows no symlink.
-func (d *directory) create(name string, flags int) (*os.File, error) {
-	f, err := d.OpenFile(name, flags, 0o600)
+func (d *directory) create(name string, flags int, mode fs.FileMode) (*os.File, error) {
+	f, err := d.OpenFile(name, flags, mode)
 	if errors.Is(err, fs.ErrExist) && d.Remove(name) == nil {
-		return d.OpenFile(name, flags, 0o600)
+		return d.OpenFile(name, flags, mode)
 	}
 	return f, err
 }
@@ -260,7 +260,7 @@ func (r *Receiver) create(dir *directory, name string, info *api.FileInfo, offse
 	if offset == 0 {
 		flags |= os.O_EXCL
 	}
-	if f.File, err = dir.create(f.partial, flags); err != nil {
+	if f.File, err = dir.create(f.partial, flags, 0o600); err != nil {
 		return err
 	}
 	r.file = f

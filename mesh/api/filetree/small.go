@@ -43,6 +43,9 @@ func (r *Receiver) place(dir *directory, thenClose bool) {
 		if thenClose {
 			defer dir.Close()
 		}
+		if r.Owner != nil {
+			defer createAs(r.Owner(nil))()
+		}
 		for _, piece := range small {
 			if err := r.writeSmall(dir, piece); err != nil {
 				return err
@@ -55,15 +58,20 @@ func (r *Receiver) place(dir *directory, thenClose bool) {
 func (r *Receiver) writeSmall(dir *directory, piece *api.Batch_Piece) error {
 	info := piece.GetInfo()
 	name := path.Base(string(info.GetPath()))
-	f, err := dir.create(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL)
+	mode := fs.FileMode(info.GetMode()).Perm()
+	f, err := dir.create(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode)
 	if err != nil {
 		return err
 	}
-	_, err = f.Write(piece.GetData())
-	if r.Owner != nil {
-		err = errors.Join(err, f.Chown(r.Owner(nil)))
+	// Each change of a file's attributes costs a tenth of making it, so only those are made that it needs.
+	made, err := f.Stat()
+	if err == nil && made.Mode().Perm() != mode {
+		err = f.Chmod(mode)
 	}
-	if err = errors.Join(err, f.Chmod(fs.FileMode(info.GetMode()).Perm()), f.Close()); err != nil {
+	if err == nil {
+		_, err = f.Write(piece.GetData())
+	}
+	if err = errors.Join(err, f.Close()); err != nil {
 		return errors.Join(err, dir.Remove(name))
 	}
 	return dir.Chtimes(name, time.Time{}, time.Unix(0, info.GetModifiedUnixNano()))

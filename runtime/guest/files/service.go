@@ -20,6 +20,7 @@ import (
 	"github.com/meshd-project/meshd/mesh/api/filetree"
 	"github.com/meshd-project/meshd/runtime/guest/calls"
 	"github.com/meshd-project/meshd/runtime/guest/proc"
+	"github.com/meshd-project/meshd/runtime/layout"
 )
 
 const maxSymlinks = 40
@@ -118,15 +119,7 @@ func makeDirs(dir string, u *proc.User) error {
 	} else if err != nil {
 		return err
 	}
-	return errors.Join(os.Lchown(dir, u.UID, u.GID), syncDir(parent))
-}
-
-func syncDir(path string) error {
-	dir, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	return errors.Join(dir.Sync(), dir.Close())
+	return errors.Join(os.Lchown(dir, u.UID, u.GID), layout.SyncDir(parent))
 }
 
 // SyncAll flushes the workspace's whole disk.

@@ -19,6 +19,7 @@ import (
 	"github.com/meshd-project/meshd/mesh/api/fault"
 	"github.com/meshd-project/meshd/mesh/api/filetree"
 	"github.com/meshd-project/meshd/runtime/guest/proc"
+	"github.com/meshd-project/meshd/runtime/layout"
 )
 
 // resumes holds the receivers of trees whose uploads were cut off.
@@ -128,7 +129,7 @@ func (s *Service) Upload(stream grpc.BidiStreamingServer[api.UploadMessage, api.
 	case tree:
 		err = SyncAll()
 	case err == nil:
-		err = syncDir(filepath.Dir(path))
+		err = layout.SyncDir(filepath.Dir(path))
 	}
 	if err != nil {
 		return err

@@ -20,6 +20,7 @@ import (
 	"github.com/meshd-project/meshd/mesh/api/fault"
 	"github.com/meshd-project/meshd/runtime/guest/calls"
 	"github.com/meshd-project/meshd/runtime/guest/proc"
+	"github.com/meshd-project/meshd/runtime/layout"
 )
 
 // maxEdit bounds a file that is edited, since that happens in memory.
@@ -95,7 +96,7 @@ func replace(path string, data []byte, mode *uint32, u *proc.User) (*api.Written
 		return nil, err
 	}
 	sum := sha256.Sum256(data)
-	return &api.Written{Size: int64(len(data)), Sha256: sum[:], Files: 1}, syncDir(dir)
+	return &api.Written{Size: int64(len(data)), Sha256: sum[:], Files: 1}, layout.SyncDir(dir)
 }
 
 // Edit implements api.FilesServer.
@@ -177,7 +178,7 @@ func (s *Service) Move(ctx context.Context, r *api.MoveRequest) (*api.MoveReques
 			return nil, err
 		}
 		from, to = filepath.Clean(from), filepath.Clean(to)
-		return &api.MoveRequest{Source: printable(from), Destination: printable(to)}, errors.Join(syncDir(filepath.Dir(to)), syncDir(filepath.Dir(from)))
+		return &api.MoveRequest{Source: printable(from), Destination: printable(to)}, errors.Join(layout.SyncDir(filepath.Dir(to)), layout.SyncDir(filepath.Dir(from)))
 	})
 }
 

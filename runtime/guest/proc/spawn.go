@@ -215,5 +215,5 @@ func KillAll(group cgroup.Dir, grace time.Duration) {
 	})
 }
 
-// Release removes the cgroup, now or when the last descendant has ended.
-func (p *Process) Release() { p.spawner.sweep(p.Cgroup) }
+// Release removes the cgroup once the command's reply is on its way, or when the last descendant has ended.
+func (p *Process) Release() { time.AfterFunc(5*time.Millisecond, func() { p.spawner.sweep(p.Cgroup) }) }

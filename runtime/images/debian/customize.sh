@@ -11,6 +11,9 @@ chmod 0440 /etc/sudoers.d/dev
 printf '[global]\nbreak-system-packages = true\n' >/etc/pip.conf
 chown -R dev:dev /usr/local
 
+# Every program then opens one file for its locale, instead of twelve.
+localedef --quiet --add-to-archive /usr/lib/locale/C.utf8
+
 echo 'debconf debconf/frontend select Noninteractive' | debconf-set-selections
 
 # These were copied from the machine that built the image.
