@@ -4,6 +4,8 @@ package journeys
 
 import (
 	"fmt"
+	"io"
+	"net"
 	"os"
 	"path/filepath"
 	"testing"
@@ -154,6 +156,22 @@ func slowLink(l *lan, a, b *machine) {
 	}
 }
 
+// sendBare is the most that the kernel's TCP makes of a link.
+func sendBare(b *testing.B, from, to *machine, addr string, size int) {
+	listener, err := inNamespace(to.netns, func() (net.Listener, error) { return net.Listen("tcp", addr) })
+	require.NoError(b, err)
+	defer listener.Close()
+	out, err := inNamespace(from.netns, func() (net.Conn, error) { return net.Dial("tcp", addr) })
+	require.NoError(b, err)
+	defer out.Close()
+	in, err := listener.Accept()
+	require.NoError(b, err)
+	defer in.Close()
+	go func() { _, _ = out.Write(make([]byte, size)) }()
+	_, err = io.CopyN(io.Discard, in, int64(size))
+	require.NoError(b, err)
+}
+
 // BenchmarkDelay has a device 50 ms of round trip away from its host, at 50 MB/s.
 func BenchmarkDelay(b *testing.B) {
 	l := newLAN(b)
@@ -167,6 +185,7 @@ func BenchmarkDelay(b *testing.B) {
 	show("Create and run", "MCP", work{5, m.settle, func() { a.startOne("env_create", nil) }})
 	writeRandom(b, filepath.Join(m.home(), "big"), 10*linkRate)
 	const tenSeconds = " what the link carries in 10 s"
+	show("Send"+tenSeconds, "a bare TCP socket", work{1, nil, func() { sendBare(b, m, rack, l.addr(0)+":9", 10*linkRate) }})
 	show("Upload"+tenSeconds, "meshctl", work{1, nil, func() { m.ctl("cp", "big", "api:") }})
 	show("Download"+tenSeconds, "meshctl", work{1, nil, func() { m.ctl("cp", "api:big", "back") }})
 	show("Print"+tenSeconds, "meshctl", work{1, nil, func() { m.local("meshctl exec -e api 'cat big' >/dev/null") }})

@@ -153,6 +153,8 @@ func TestWorkspacesAreIsolated(t *testing.T) {
 		"unshare --user true", "sudo unshare --mount true", "sudo mount -t tmpfs x /mnt", "sudo mknod /tmp/disk b 254 0",
 		"echo 9 | sudo tee /proc/sys/user/max_user_namespaces", "echo | sudo tee /.meshd/meshd-guest",
 		"cd /sys/fs/cgroup; cd pids; echo max | sudo tee pids.max",
+		// keyctl, which would reach the keyring of the node itself.
+		`sudo python3 -c 'import ctypes, sys; sys.exit(ctypes.CDLL(None).syscall({"x86_64": 250, "aarch64": 219}[__import__("os").uname().machine], 0, -3, 1) < 0)'`,
 		// clone3, which seccomp lets through, asked for a user namespace.
 		`sudo python3 -c 'import ctypes, sys; a = (ctypes.c_uint64 * 8)(0x10000000, 0, 0, 0, 17); sys.exit(ctypes.CDLL(None).syscall(435, a, 64) < 0)'`,
 		`python3 -c 'import socket, sys; s = socket.socket(socket.AF_UNIX); s.connect("\0meshd-guest"); sys.exit(s.recv(1) == b"")'`,

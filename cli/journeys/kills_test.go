@@ -64,6 +64,11 @@ func TestEachProcessKilledAtRandom(t *testing.T) {
 			got := m.sh("target", "! test -e big || sha256sum <big")
 			assert.True(t, got == sum || got == "" && !done, got)
 		}},
+		{"meshctl env fork target forked", 80 * time.Millisecond, func(done bool) {
+			if forked := slices.Contains(names(), "forked"); done || forked {
+				assert.Equal(t, "kept", m.sh("forked", "cat note"))
+			}
+		}},
 		{"meshctl env sleep target", 20 * time.Millisecond, func(bool) {}},
 		{"meshctl env delete target --purge", 120 * time.Millisecond, func(done bool) { assert.False(t, done && slices.Contains(names(), "target")) }},
 	}
