@@ -1,6 +1,6 @@
 PREFIX ?= /usr/local
 VERSION ?= $(shell bin/meshctl version --jq .Data.Version)
-SIGNING_KEY ?= bin/signing-key
+SIGNING_KEY ?= release-key
 PROGRAMS := meshd meshctl meshd-guest meshd-shim
 
 export CGO_ENABLED := 0
@@ -47,9 +47,9 @@ dist: build $(SIGNING_KEY)
 bin/release: build bin/signing-key
 	@VERSION=0.0.0-test SIGNING_KEY=bin/signing-key PLATFORMS=linux/$$(go env GOARCH) scripts/dist $@
 
-bin/signing-key:
+bin/signing-key release-key:
 	@scripts/install-packages openssh-client
-	@mkdir -p bin
+	@mkdir -p $(@D)
 	ssh-keygen -q -t ed25519 -N '' -C '' -f $@
 
 ## test: run the tests but for the slowest; TESTFLAGS goes to go test, and PACKAGES narrows it

@@ -15,6 +15,7 @@ import (
 
 const module = "github.com/meshd-project/meshd/"
 
+// goList takes relative patterns, since others need modules that no build has downloaded.
 func goList(t *testing.T, args ...string) []string {
 	cmd := exec.Command("go", append([]string{"list", "-buildvcs=false"}, args...)...)
 	cmd.Stderr = os.Stderr
@@ -36,7 +37,7 @@ func TestImportsRunDownward(t *testing.T) {
 		"runtime": {"mesh/api"},
 		"mesh":    {},
 	}
-	for _, line := range goList(t, "-f", `{{.ImportPath}} {{join .Imports " "}}`, module+"...") {
+	for _, line := range goList(t, "-f", `{{.ImportPath}} {{join .Imports " "}}`, "../...") {
 		paths := strings.Fields(line)
 		top, _, _ := strings.Cut(strings.TrimPrefix(paths[0], module), "/")
 		require.Contains(t, allowed, top)
@@ -60,7 +61,7 @@ func TestPartsStayFreeOfEachOthersLibraries(t *testing.T) {
 		{"leases/state", "applying a command is a pure function", []string{raft}},
 		{"runtime/...", "it knows nothing of peers", []string{libp2p, tailscale, raft}},
 	} {
-		for _, dependency := range goList(t, "-deps", module+ban.part) {
+		for _, dependency := range goList(t, "-deps", "../"+ban.part) {
 			assert.False(t, within(dependency, ban.libraries...), "%s links %s, but %s", ban.part, dependency, ban.why)
 		}
 	}

@@ -16,7 +16,7 @@ import (
 type (
 	writeArgs struct {
 		where
-		Path       text `json:"path" required:"true" help:"The file to write. A relative path starts at the user's home."`
+		Path       text `json:"path" required:"true" help:"The file to write. A relative path starts at the project's directory, else at the user's home."`
 		Content    text `json:"content" required:"true" help:"All of its text."`
 		Mode       text `json:"mode" help:"Permissions in octal. Default: those that it has, or 0644 for a new file."`
 		CreateDirs flag `json:"create_dirs" help:"Create missing parent directories."`
@@ -47,12 +47,12 @@ type (
 	}
 	listArgs struct {
 		searchArgs
-		Path text `json:"path" help:"A directory, or a glob such as src/**/*.go. Default: the user's home."`
+		Path text `json:"path" help:"A directory, or a glob such as src/**/*.go. Default: the project's directory, else the user's home."`
 	}
 	grepArgs struct {
 		searchArgs
 		Pattern    text `json:"pattern" required:"true" help:"A regular expression in RE2 syntax, matched against each line."`
-		Path       text `json:"path" help:"The file or directory to search. Default: the user's home."`
+		Path       text `json:"path" help:"The file or directory to search. Default: the project's directory, else the user's home."`
 		Glob       text `json:"glob" help:"Search only the files that match this, such as *.py."`
 		IgnoreCase flag `json:"ignore_case" help:"Match letters in either case."`
 	}

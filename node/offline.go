@@ -25,8 +25,12 @@ func Forget(dir statedir.Dir) error {
 		return err
 	}
 	var errs []error
-	for _, name := range []string{statedir.RaftDir, statedir.ViewFile, keyFile, "selected", folders.File, statedir.RemovedFile} {
+	for _, name := range []string{statedir.RaftDir, statedir.ViewFile, keyFile, directory.SelectedFile, folders.File, statedir.RemovedFile} {
 		errs = append(errs, os.RemoveAll(dir.Join(name)))
+	}
+	// The admins of the next mesh are not to read this one's records.
+	if dir.Has(auditDir) {
+		errs = append(errs, os.Rename(dir.Join(auditDir), dir.Join(auditDir+time.Now().Format("-until-20060102-150405.000"))))
 	}
 	return errors.Join(errs...)
 }

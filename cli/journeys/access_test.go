@@ -125,6 +125,7 @@ func accessTable() map[string]access {
 		"History/Move":     {owner, owner, nil},
 		"Draining/Drain":   {owner, owner, nil},
 		"Copies/Fetch":     {nobody, nobody, nil},
+		"Copies/Has":       {nobody, nobody, nil},
 		"Copies/Read":      {nobody, nobody, nil},
 		"Copies/FindImage": {nobody, nobody, nil},
 		"Copies/ReadImage": {nobody, nobody, nil},

@@ -258,3 +258,16 @@ func TestTheBrowser(t *testing.T) {
 		return strings.Contains(pixel, "1011")
 	})
 }
+
+func TestARunThatIsQueuedStartsNoWorkspaceForItsNewOwner(t *testing.T) {
+	t.Parallel()
+	m := found(t, "rack", slim(), "--storage=dir", "--max-runs=1")
+	bob := m.addDevice("bobs", "--member bob")
+	m.ctl("env", "create", "gift")
+	m.ctl("cp", testdata(t, "acp.py"), ":")
+	m.awaitRun(m.startRun("sleep 600", scripted), "running")
+	m.startRun("true", scripted)
+	m.ctl("env", "transfer", "gift", "--member=bob")
+	eventually(t, 20*time.Second, "both runs to end", func() bool { return len(items[runRow](bob, "agent", "list", "--state=interrupted")) == 2 })
+	assert.Equal(t, "stopped", bob.state("gift"))
+}

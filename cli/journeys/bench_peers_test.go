@@ -246,7 +246,8 @@ func compareMemory(c *comparison, m benchMesh, r rivals) {
 }
 
 func compareLeases(c *comparison, m benchMesh, _ rivals) {
-	e, shared := newEtcd(m.t.(*testing.B)), m.client().Workspace("shared")
+	leader := func() *machine { return m.racks[m.awaitVoters(3)[len("rack")]-'1'] }
+	e, shared := newEtcd(m.t.(*testing.B)), leader().client().Workspace("shared")
 	acquire := func() error {
 		_, err := shared.Leases.Acquire(m.t.Context(), &api.LeaseRequest{Ttl: durationpb.New(time.Minute)})
 		return err
@@ -255,11 +256,12 @@ func compareLeases(c *comparison, m benchMesh, _ rivals) {
 		_, err := shared.Leases.Release(m.t.Context(), client.Empty)
 		require.NoError(m.t, err)
 	}
-	c.race(target{"Acquire and release a lease", "etcd's lock, at its leader", 1, 2}, work{500, nil, func() {
+	c.race(target{"Acquire and release a lease, at the leader", "etcd's lock, at its leader", 1, 2}, work{500, nil, func() {
 		require.NoError(m.t, acquire())
 		release()
 	}}, work{500, nil, e.locker(e.leader())})
 
+	shared = m.client().Workspace("shared")
 	var (
 		killed *machine
 		member = -1
@@ -270,7 +272,7 @@ func compareLeases(c *comparison, m benchMesh, _ rivals) {
 			killed.start("up")
 			time.Sleep(2 * time.Second)
 		}
-		killed = m.racks[m.awaitVoters(3)[len("rack")]-'1']
+		killed = leader()
 	}, func() {
 		killed.kill()
 		eventually(m.t, time.Minute, "a grant", func() bool { return acquire() == nil })

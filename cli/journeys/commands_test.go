@@ -211,8 +211,12 @@ func TestExecBehavesLikeSSHInAPipe(t *testing.T) {
 	assert.Equal(t, outcome{"", "", 0}, m.pipe(randomBytes(size), "exec", "true"), "stdin need not be read")
 
 	t.Log("a closed stdout ends the command")
-	assert.Equal(t, "y\n", m.must(m.command("sh", "-c", bin+"/meshctl exec -n 'exec yes' | head -1")))
-	assert.Equal(t, 1, m.try("exec", "pgrep -x yes").code)
+	m.ctl("exec", "--interactive", "cat")
+	for _, command := range []string{"exec yes", "sleep 0.3; exec yes"} {
+		assert.Equal(t, "y", m.local("meshctl exec -n '"+command+"' | head -1"))
+		assert.Equal(t, "cat", m.sh(env, "ps -eo comm | grep -x -e yes -e cat"))
+	}
+	assert.Equal(t, "20000001", m.local(`meshctl code run -l python -c 'print("x" * 20_000_000)' | { sleep 1; wc -c; }`), "a slow reader loses nothing")
 
 	t.Log("Ctrl-C reaches the command")
 	cmd := m.meshctl("exec", "trap 'echo caught; exit 5' INT; touch ready; while :; do sleep 0.05; done")

@@ -118,11 +118,13 @@ func TestCheckpointsAreOfOneMomentAndHaveNoLogins(t *testing.T) {
 			assert.Contains(t, m.ctl("egress", "show", "-e", fork), "may reach nothing")
 		}
 		m.ctl("task", "stop", task)
+		m.sh("api", "mkdir .codex; echo later >.codex/auth.json")
 		m.ctl("env", "restore", "api", "busy")
-		assert.Equal(t, "login", m.sh("api", "cat .claude/.credentials.json"), "a restore logs nobody out")
+		assert.Equal(t, "login\nlater", m.sh("api", "cat .claude/.credentials.json .codex/auth.json; touch .codex/own"), "a restore logs nobody out")
 
 		t.Log("automatic ones are thinned, and the space of what is dropped comes back")
 		hour := time.Now().Truncate(time.Hour)
+		eventually(t, 20*time.Second, "the hour's first, which is kept", func() bool { return strings.Contains(m.ctl("env", "checkpoints", "api"), "auto-") })
 		m.sh("api", "head -c 200M /dev/urandom >large")
 		m.ctl("env", "checkpoint", "api", "large")
 		m.ctl("env", "delete", "now", "--purge")
@@ -160,6 +162,8 @@ func TestAFullDiskHarmsOnlyItsWorkspace(t *testing.T) {
 		m.ctl("team", "create", "logged")
 		m.ctl("env", "checkpoint", "hog")
 		m.ctl("env", "cold-reset", "hog")
+		m.sh("neighbour", "truncate -s 8T sparse")
+		assert.Contains(t, m.refused("DISK_FULL", "env", "export", "neighbour", "huge.tar").Message, "8.0 TiB")
 		m.sh("hog", "rm big")
 		eventually(t, time.Minute, "room again on "+storage, func() bool { return m.try("exec", "head -c 20M /dev/urandom >new && sync new").code == 0 })
 	}
@@ -216,8 +220,11 @@ with open("big", "wb") as f:
 	assert.Equal(t, want, rack.sh("api", sum+"; test ! -e unreplicated; touch recovered"))
 
 	t.Log("it comes back, stops, and hands in what it had")
+	rack.ctl("env", "checkpoint", "api", "since")
 	desk.start("up")
 	eventually(t, time.Minute, "its checkpoint", func() bool { return slices.Contains(rack.checkpoints("api"), "left-on-desk-1") })
+	names := rack.checkpoints("api")
+	assert.Less(t, slices.Index(names, "left-on-desk-1"), slices.Index(names, "since"), "the next recovery starts from the last of these")
 	assert.Equal(t, "recovered", desk.sh("api", "ls recovered"))
 	rack.ctl("env", "fork", "api", "before", "--checkpoint=left-on-desk-1", "--replicas=0")
 	assert.Equal(t, "late", rack.sh("before", "cat unreplicated"))

@@ -102,6 +102,7 @@ func TestPlantedSymlinksLeadTheNodeNowhere(t *testing.T) {
 			m.sh("wild", `sudo sh -ec 'rm -rf .claude .codex /.meshd/runs; mkdir .codex
 				for name in .claude /root/.claude /.meshd/runs /home/other /usr/local/share/ca-certificates /unused /work; do rm -rf $name; ln -s $0 $name; done
 				for name in .codex/auth.json /etc/hosts /etc/resolv.conf /etc/.meshd-new /.meshd/crash.log; do ln -sf $0/file $name; done
+				mkfifo .gemini /home/pipe
 				ln -s ../../../../../../../../../..$0 relative' `+outside)
 			m.ctl("env", "checkpoint", "wild", "planted")
 			for _, line := range []string{
@@ -112,7 +113,7 @@ func TestPlantedSymlinksLeadTheNodeNowhere(t *testing.T) {
 			}
 			assert.Equal(t, outside, m.sh("copy", "readlink .claude"))
 			for _, env := range []string{"wild", "copy"} {
-				assert.Empty(t, m.sh(env, "sudo grep -Rs '"+secret+"' /home /root /etc/hosts /.meshd/runs; true"))
+				assert.Empty(t, m.sh(env, "sudo grep -Dskip -Rs '"+secret+"' /home /root /etc/hosts /.meshd/runs; true"))
 				m.ctl("env", "delete", env, "--purge")
 			}
 			assert.Empty(t, m.local("grep -rl '"+secret+"' home wild.tar "+m.dir+"/host/vaults || true"))

@@ -204,6 +204,10 @@ func TestAuditSaysWhoDidWhatWithoutContents(t *testing.T) {
 	}
 	assert.Equal(t, "lease.grant files.write tasks.start tasks.start tasks.start tasks.input lease.end", strings.Join(bobs, " "))
 	assert.Empty(t, items[record](outsider, "audit", "--env=api"))
+	outsider.ctl("env", "create", "private", "--node=rack")
+	rack.ctl("member", "remove", "erin", "--force")
+	bob.ctl("team", "create", "erin")
+	assert.Empty(t, items[record](bob, "audit", "--env=private"), "a name that has passed to a team brings no records with it")
 	stored, err := os.ReadFile(filepath.Join(rack.dir, "audit", "audit.jsonl"))
 	require.NoError(t, err)
 	assert.NotContains(t, string(stored), "SECRET")

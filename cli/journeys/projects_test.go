@@ -144,6 +144,10 @@ func TestALocalProjectIsCopiedWithoutItsCredentials(t *testing.T) {
 	}
 	check(desktop, "copied", desktop.try("env", "create", "copied", "--from=src/app").stderr)
 
+	t.Log("a repository with no commit is no obstacle, and a large file is not stored a second time")
+	desktop.sh("copied", "git init -q fresh; echo inner >fresh/file; head -c 20M /dev/urandom >data")
+	assert.Regexp(t, `(?s)\+\(a file of 20971520 bytes, .*b/fresh/file\n.*\+inner`, desktop.ctl("diff", "-e", "copied"))
+
 	t.Log("an approved folder on one device is there for the member's other, and nobody else's")
 	desktop.local("mkdir src/other theirs; chown nobody theirs")
 	desktop.refused("NOT_ALLOWED", "folder", "add", "theirs")

@@ -124,3 +124,14 @@ func TestSecretsReachTheirHostsAndNothingElse(t *testing.T) {
 	assert.Contains(t, bob.pipe(strings.NewReader("two\nlines"), "secret", "set", "KEY", "--host=a.test").stderr, "line break")
 	assert.NotContains(t, bob.pipe(strings.NewReader("x"), "secret", "set", "KEY=hunter2", "--host=a.test").stderr, "hunter2")
 }
+
+func TestTheLargestSecretReachesEveryHost(t *testing.T) {
+	t.Parallel()
+	m := found(t, "rack", "--storage=dir")
+	for _, name := range []string{"one", "two", "three"} {
+		m.addDevice(name, "")
+	}
+	m.admit(newMachine(t, "last"), "--host", "--storage=dir")
+	m.setSecret(strings.Repeat("x", 16<<10), "LARGE", "--host=example.com")
+	eventually(t, 20*time.Second, "the last host", func() bool { return len(items[struct{ Waiting []string }](m, "secret", "list")[0].Waiting) == 0 })
+}

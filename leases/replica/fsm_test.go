@@ -4,6 +4,7 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
+	"time"
 
 	"github.com/hashicorp/raft"
 	"github.com/stretchr/testify/assert"
@@ -37,7 +38,7 @@ func TestAHostAppliesNothingFromAnEntryThatIsTooNewForIt(t *testing.T) {
 	_, err = f.Snapshot()
 	assert.Error(t, err, "a snapshot would let Raft drop the entry")
 
-	leader := &Replica{Options: Options{State: f.state}}
+	leader := &Replica{Options: Options{State: f.state, Now: time.Now}}
 	leader.leading.Store(true)
 	_, err = leader.Propose(t.Context(), "one", newer)
 	assert.ErrorContains(t, err, "upgrade meshd on the hosts")

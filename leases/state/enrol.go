@@ -35,7 +35,7 @@ func (t *txn) found(f *api.Command_Found) error {
 
 func (t *txn) addInvite(in *api.Invite) error {
 	invite := clone(in)
-	invite.CreatedBy, invite.UsedBy = t.member, ""
+	invite.CreatedBy, invite.CreatedOn, invite.UsedBy = t.member, t.caller.GetId(), ""
 	if invite.GetMember() == "" {
 		invite.Member = t.member
 	}
@@ -58,6 +58,11 @@ func (t *txn) addInvite(in *api.Invite) error {
 	t.invites = kept
 	t.record(t.member, "invite", nil, "for %s, host=%t admin=%t", invite.GetMember(), invite.GetHost(), invite.GetAdmin())
 	return nil
+}
+
+// revoke drops invites, which would otherwise be a way back in after a removal.
+func (t *txn) revoke(goes func(*api.Invite) bool) {
+	t.invites = slices.DeleteFunc(slices.Clone(t.invites), goes)
 }
 
 func (t *txn) mayInvite(invite *api.Invite) error {

@@ -45,8 +45,15 @@ func (s *State) checkLabels(env *api.Env) error {
 }
 
 func (t *txn) registerEnv(r *api.Command_RegisterEnv) error {
-	if err := t.needHost(); err != nil || t.envs[r.GetEnv().GetId()] != nil {
+	if err := t.needHost(); err != nil {
 		return err
+	}
+	if known := t.envs[r.GetEnv().GetId()]; known != nil {
+		// Its host has left and joined again under a new key, and no replica has taken over meanwhile.
+		if t.Roster.Node(known.GetNode()) == nil && known.GetEpoch() == r.GetEnv().GetEpoch() {
+			t.rehost(clone(known), &api.Move{Node: t.caller.GetId()}, "env.register")
+		}
+		return nil
 	}
 	if r.GetEnv().GetId() == "" {
 		return fault.New(fault.Invalid, "the workspace has no id")
@@ -154,12 +161,13 @@ func (t *txn) undeleteEnv(id string) error {
 
 // forgetEnv is a host giving up a workspace, in two steps so that an undelete
 // cannot race with it. The first marks one whose undelete period is over to be
-// purged. The second, once the disk is gone, drops the record.
+// purged. The second, once the disk is gone, drops the record. Once its host
+// has left the mesh, a replica's takes the first step.
 func (t *txn) forgetEnv(f *api.Command_ForgetEnv) error {
 	env := t.envs[f.GetId()]
 	switch {
 	case env == nil:
-	case env.GetNode() != t.caller.GetId():
+	case env.GetNode() != t.caller.GetId() && (f.GetGone() || t.Roster.Node(env.GetNode()) != nil):
 		return fault.New(fault.NotAllowed, "only its host may forget a workspace")
 	case f.GetGone():
 		t.drop(t.at, env.GetId())

@@ -77,8 +77,13 @@ func (t *txn) recoverEnv(step *api.Command_MoveStep) error {
 	if lease := env.GetLease(); lease.GetHolder() != t.member && slices.ContainsFunc(lease.GetHolds(), func(h *api.Hold) bool { return h.GetId() != runsHold }) {
 		return Held(env)
 	}
-	if !slices.Contains(env.GetReplicaNodes(), step.GetMove().GetNode()) {
+	// It need not be a replica's host any more: a copy is kept until the workspace's own host is heard from.
+	to := t.Roster.Node(step.GetMove().GetNode())
+	if to == nil || to.GetId() == env.GetNode() {
 		return fault.New(fault.Conflict, "that host keeps no replica of %s", env.GetName()).Fix("try again")
+	}
+	if err := t.Roster.MayHost(env, to); err != nil {
+		return err
 	}
 	t.rehost(env, &api.Move{Node: step.GetMove().GetNode()}, "env.recover")
 	t.dropHolds(func(held *api.Env, h *api.Hold) bool { return held.GetId() == env.GetId() && h.GetId() == runsHold })

@@ -90,6 +90,7 @@ func (t *txn) removeNode(removal *api.Removal) error {
 	if err := t.remove(removal.GetForce(), "", func(n *api.Node) bool { return n.GetId() == node.GetId() }); err != nil {
 		return err
 	}
+	t.revoke(func(i *api.Invite) bool { return i.GetCreatedOn() == node.GetId() && i.GetUsedBy() == "" })
 	t.record(t.member, "node.remove", nil, "%s", node.GetName())
 	return nil
 }
@@ -105,9 +106,7 @@ func (t *txn) removeMember(removal *api.Removal) error {
 	if err := t.remove(removal.GetForce(), name, func(n *api.Node) bool { return n.GetMember() == name }); err != nil {
 		return err
 	}
-	t.invites = slices.DeleteFunc(slices.Clone(t.invites), func(i *api.Invite) bool {
-		return i.GetMember() == name || i.GetCreatedBy() == name
-	})
+	t.revoke(func(i *api.Invite) bool { return i.GetMember() == name || i.GetCreatedBy() == name })
 	t.record(t.member, "member.remove", nil, "%s", name)
 	return nil
 }

@@ -1,7 +1,6 @@
 package state
 
 import (
-	"cmp"
 	"maps"
 	"slices"
 
@@ -61,13 +60,13 @@ func (t *txn) placeReplicas(env *api.Env) {
 		return wanted == 0 || host.GetId() == env.GetNode() || t.Roster.MayHost(env, host) != nil ||
 			!slices.Contains(named, host.GetId()) && (len(named) > 0 || !unasked || host.GetDrained())
 	})
-	rank := func(host *api.Node) int {
+	rank := func(host *api.Node) []int {
 		if slices.Contains(env.GetReplicaNodes(), host.GetId()) {
-			return -1
+			return nil
 		}
-		return t.kept[host.GetId()]
+		return []int{-int(host.GetRole()), t.kept[host.GetId()]}
 	}
-	slices.SortStableFunc(hosts, func(a, b *api.Node) int { return cmp.Or(cmp.Compare(b.GetRole(), a.GetRole()), rank(a)-rank(b)) })
+	slices.SortStableFunc(hosts, func(a, b *api.Node) int { return slices.Compare(rank(a), rank(b)) })
 	env.ReplicaNodes = nil
 	for _, host := range hosts[:min(len(hosts), wanted)] {
 		env.ReplicaNodes = append(env.ReplicaNodes, host.GetId())

@@ -197,3 +197,27 @@ func TestALoginThatTwoMembersShareAdmitsNobody(t *testing.T) {
 	_, err = m.Admits(byLogin, m.now)
 	assert.True(t, fault.Is(err, fault.InviteInvalid))
 }
+
+func TestARemovalRevokesTheInvitesThatWouldUndoIt(t *testing.T) {
+	for name, removal := range map[string]*api.Command{
+		"from a team": {Op: &api.Command_ChangeTeam{ChangeTeam: &api.TeamChange{Team: "core", Member: "bob", Action: api.TeamChange_ACTION_REMOVE}}},
+		"of a node":   {Op: &api.Command_RemoveNode{RemoveNode: &api.Removal{Name: "bob"}}},
+	} {
+		m, again := newMesh(t), &api.Command_Enrol{InviteHash: invite.Hash([]byte("kept")), Node: &api.Node{Id: "new"}}
+		require.NoError(t, m.do("bob", &api.Command{Op: &api.Command_AddInvite{AddInvite: &api.Invite{
+			Hash: again.GetInviteHash(), Team: "core", ExpiresAt: timestamppb.New(m.now.Add(time.Hour)),
+		}}}))
+		_, err := m.Admits(again, m.now)
+		require.NoError(t, err)
+		require.NoError(t, m.do("alice", removal))
+		_, err = m.Admits(again, m.now)
+		assert.True(t, fault.Is(err, fault.InviteInvalid), name)
+	}
+}
+
+func TestAReplicaStaysWhereItIsWhenAServerJoins(t *testing.T) {
+	m := newMesh(t)
+	require.NoError(t, m.admit(&api.Node{Id: "desk", Name: "desk", Role: api.Role_ROLE_HOST}, "alice", ""))
+	require.NoError(t, m.admit(&api.Node{Id: "rack", Name: "rack", Role: api.Role_ROLE_SERVER}, "alice", ""))
+	assert.Equal(t, []string{"desk"}, m.Env("env_0").GetReplicaNodes())
+}

@@ -77,6 +77,9 @@ func (t *txn) removeFromTeam(r Roster, team *api.Team, member string) error {
 		return fault.New(fault.NotAllowed, "only %s or an admin may remove others from %s", everyone[0], team.GetName())
 	}
 	leave(team, member)
+	t.revoke(func(i *api.Invite) bool {
+		return i.GetTeam() == team.GetName() && (i.GetMember() == member || i.GetCreatedBy() == member)
+	})
 	t.record(t.member, "team.remove", nil, "%s from %s", member, team.GetName())
 	return nil
 }
@@ -93,7 +96,7 @@ func (t *txn) removeTeam(r Roster, team *api.Team) error {
 			Fix("remove them with `meshctl env delete --purge`, starting with %s", envs[0].GetName())
 	}
 	r.Teams = slices.DeleteFunc(r.Teams, func(other *api.Team) bool { return other == team })
-	t.invites = slices.DeleteFunc(slices.Clone(t.invites), func(i *api.Invite) bool { return i.GetTeam() == team.GetName() })
+	t.revoke(func(i *api.Invite) bool { return i.GetTeam() == team.GetName() })
 	t.record(t.member, "team.remove", nil, "%s", team.GetName())
 	return nil
 }

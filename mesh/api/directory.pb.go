@@ -872,7 +872,9 @@ type Invite struct {
 	// The id of the node that redeemed it.
 	UsedBy string `protobuf:"bytes,8,opt,name=used_by,json=usedBy,proto3" json:"used_by,omitempty"`
 	// Only this tailnet login may redeem it, and it needs no token.
-	Login         string `protobuf:"bytes,9,opt,name=login,proto3" json:"login,omitempty"`
+	Login string `protobuf:"bytes,9,opt,name=login,proto3" json:"login,omitempty"`
+	// The id of the node that made it.
+	CreatedOn     string `protobuf:"bytes,10,opt,name=created_on,json=createdOn,proto3" json:"created_on,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -966,6 +968,13 @@ func (x *Invite) GetUsedBy() string {
 func (x *Invite) GetLogin() string {
 	if x != nil {
 		return x.Login
+	}
+	return ""
+}
+
+func (x *Invite) GetCreatedOn() string {
+	if x != nil {
+		return x.CreatedOn
 	}
 	return ""
 }
@@ -3513,7 +3522,7 @@ const file_directory_proto_rawDesc = "" +
 	"\x05teams\x18\x04 \x03(\v2\x0e.meshd.v1.TeamR\x05teams\x12-\n" +
 	"\bprofiles\x18\x05 \x03(\v2\x11.meshd.v1.ProfileR\bprofiles\x12#\n" +
 	"\rshared_logins\x18\x06 \x03(\tR\fsharedLogins\x12%\n" +
-	"\x0eagents_publish\x18\a \x01(\bR\ragentsPublish\"\xfb\x01\n" +
+	"\x0eagents_publish\x18\a \x01(\bR\ragentsPublish\"\x9a\x02\n" +
 	"\x06Invite\x12\x12\n" +
 	"\x04hash\x18\x01 \x01(\fR\x04hash\x12\x16\n" +
 	"\x06member\x18\x02 \x01(\tR\x06member\x12\x14\n" +
@@ -3525,7 +3534,10 @@ const file_directory_proto_rawDesc = "" +
 	"\n" +
 	"created_by\x18\a \x01(\tR\tcreatedBy\x12\x17\n" +
 	"\aused_by\x18\b \x01(\tR\x06usedBy\x12\x14\n" +
-	"\x05login\x18\t \x01(\tR\x05login\"\x96\x05\n" +
+	"\x05login\x18\t \x01(\tR\x05login\x12\x1d\n" +
+	"\n" +
+	"created_on\x18\n" +
+	" \x01(\tR\tcreatedOn\"\x96\x05\n" +
 	"\x03Env\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12 \n" +

@@ -72,7 +72,7 @@ func (x Checkpoint_Kind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Checkpoint_Kind.Descriptor instead.
 func (Checkpoint_Kind) EnumDescriptor() ([]byte, []int) {
-	return file_history_proto_rawDescGZIP(), []int{0, 0}
+	return file_history_proto_rawDescGZIP(), []int{1, 0}
 }
 
 type FetchRequest_Purpose int32
@@ -128,10 +128,54 @@ func (x FetchRequest_Purpose) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use FetchRequest_Purpose.Descriptor instead.
 func (FetchRequest_Purpose) EnumDescriptor() ([]byte, []int) {
-	return file_history_proto_rawDescGZIP(), []int{6, 0}
+	return file_history_proto_rawDescGZIP(), []int{7, 0}
 }
 
 // Checkpoint is a disk as a power cut would have left it. It has no processes.
+type Holding struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Files         bool                   `protobuf:"varint,1,opt,name=files,proto3" json:"files,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Holding) Reset() {
+	*x = Holding{}
+	mi := &file_history_proto_msgTypes[0]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Holding) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Holding) ProtoMessage() {}
+
+func (x *Holding) ProtoReflect() protoreflect.Message {
+	mi := &file_history_proto_msgTypes[0]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Holding.ProtoReflect.Descriptor instead.
+func (*Holding) Descriptor() ([]byte, []int) {
+	return file_history_proto_rawDescGZIP(), []int{0}
+}
+
+func (x *Holding) GetFiles() bool {
+	if x != nil {
+		return x.Files
+	}
+	return false
+}
+
 type Checkpoint struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Id      string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -144,14 +188,16 @@ type Checkpoint struct {
 	// Its files are in a btrfs snapshot, and not in the workspace's vault.
 	Snapshot bool `protobuf:"varint,7,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
 	// The hash of the chunk that lists its manifest's chunks. A snapshot gets one when it is first read.
-	Root          []byte `protobuf:"bytes,8,opt,name=root,proto3" json:"root,omitempty"`
+	Root []byte `protobuf:"bytes,8,opt,name=root,proto3" json:"root,omitempty"`
+	// The workspace's when it was taken. What a lost host hands in is older than what followed the recovery, whatever its time.
+	Epoch         uint64 `protobuf:"varint,9,opt,name=epoch,proto3" json:"epoch,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Checkpoint) Reset() {
 	*x = Checkpoint{}
-	mi := &file_history_proto_msgTypes[0]
+	mi := &file_history_proto_msgTypes[1]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -163,7 +209,7 @@ func (x *Checkpoint) String() string {
 func (*Checkpoint) ProtoMessage() {}
 
 func (x *Checkpoint) ProtoReflect() protoreflect.Message {
-	mi := &file_history_proto_msgTypes[0]
+	mi := &file_history_proto_msgTypes[1]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -176,7 +222,7 @@ func (x *Checkpoint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Checkpoint.ProtoReflect.Descriptor instead.
 func (*Checkpoint) Descriptor() ([]byte, []int) {
-	return file_history_proto_rawDescGZIP(), []int{0}
+	return file_history_proto_rawDescGZIP(), []int{1}
 }
 
 func (x *Checkpoint) GetId() string {
@@ -235,6 +281,13 @@ func (x *Checkpoint) GetRoot() []byte {
 	return nil
 }
 
+func (x *Checkpoint) GetEpoch() uint64 {
+	if x != nil {
+		return x.Epoch
+	}
+	return 0
+}
+
 type CheckpointName struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// A name or an id.
@@ -245,7 +298,7 @@ type CheckpointName struct {
 
 func (x *CheckpointName) Reset() {
 	*x = CheckpointName{}
-	mi := &file_history_proto_msgTypes[1]
+	mi := &file_history_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -257,7 +310,7 @@ func (x *CheckpointName) String() string {
 func (*CheckpointName) ProtoMessage() {}
 
 func (x *CheckpointName) ProtoReflect() protoreflect.Message {
-	mi := &file_history_proto_msgTypes[1]
+	mi := &file_history_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -270,7 +323,7 @@ func (x *CheckpointName) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckpointName.ProtoReflect.Descriptor instead.
 func (*CheckpointName) Descriptor() ([]byte, []int) {
-	return file_history_proto_rawDescGZIP(), []int{1}
+	return file_history_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *CheckpointName) GetName() string {
@@ -289,7 +342,7 @@ type CheckpointList struct {
 
 func (x *CheckpointList) Reset() {
 	*x = CheckpointList{}
-	mi := &file_history_proto_msgTypes[2]
+	mi := &file_history_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -301,7 +354,7 @@ func (x *CheckpointList) String() string {
 func (*CheckpointList) ProtoMessage() {}
 
 func (x *CheckpointList) ProtoReflect() protoreflect.Message {
-	mi := &file_history_proto_msgTypes[2]
+	mi := &file_history_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -314,7 +367,7 @@ func (x *CheckpointList) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckpointList.ProtoReflect.Descriptor instead.
 func (*CheckpointList) Descriptor() ([]byte, []int) {
-	return file_history_proto_rawDescGZIP(), []int{2}
+	return file_history_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *CheckpointList) GetItems() []*Checkpoint {
@@ -334,7 +387,7 @@ type Relocation struct {
 
 func (x *Relocation) Reset() {
 	*x = Relocation{}
-	mi := &file_history_proto_msgTypes[3]
+	mi := &file_history_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -346,7 +399,7 @@ func (x *Relocation) String() string {
 func (*Relocation) ProtoMessage() {}
 
 func (x *Relocation) ProtoReflect() protoreflect.Message {
-	mi := &file_history_proto_msgTypes[3]
+	mi := &file_history_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -359,7 +412,7 @@ func (x *Relocation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Relocation.ProtoReflect.Descriptor instead.
 func (*Relocation) Descriptor() ([]byte, []int) {
-	return file_history_proto_rawDescGZIP(), []int{3}
+	return file_history_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Relocation) GetNode() string {
@@ -385,7 +438,7 @@ type Progress struct {
 
 func (x *Progress) Reset() {
 	*x = Progress{}
-	mi := &file_history_proto_msgTypes[4]
+	mi := &file_history_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -397,7 +450,7 @@ func (x *Progress) String() string {
 func (*Progress) ProtoMessage() {}
 
 func (x *Progress) ProtoReflect() protoreflect.Message {
-	mi := &file_history_proto_msgTypes[4]
+	mi := &file_history_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -410,7 +463,7 @@ func (x *Progress) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Progress.ProtoReflect.Descriptor instead.
 func (*Progress) Descriptor() ([]byte, []int) {
-	return file_history_proto_rawDescGZIP(), []int{4}
+	return file_history_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Progress) GetLine() string {
@@ -429,7 +482,7 @@ type Blob struct {
 
 func (x *Blob) Reset() {
 	*x = Blob{}
-	mi := &file_history_proto_msgTypes[5]
+	mi := &file_history_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -441,7 +494,7 @@ func (x *Blob) String() string {
 func (*Blob) ProtoMessage() {}
 
 func (x *Blob) ProtoReflect() protoreflect.Message {
-	mi := &file_history_proto_msgTypes[5]
+	mi := &file_history_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -454,7 +507,7 @@ func (x *Blob) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Blob.ProtoReflect.Descriptor instead.
 func (*Blob) Descriptor() ([]byte, []int) {
-	return file_history_proto_rawDescGZIP(), []int{5}
+	return file_history_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Blob) GetData() []byte {
@@ -478,7 +531,7 @@ type FetchRequest struct {
 
 func (x *FetchRequest) Reset() {
 	*x = FetchRequest{}
-	mi := &file_history_proto_msgTypes[6]
+	mi := &file_history_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -490,7 +543,7 @@ func (x *FetchRequest) String() string {
 func (*FetchRequest) ProtoMessage() {}
 
 func (x *FetchRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_history_proto_msgTypes[6]
+	mi := &file_history_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -503,7 +556,7 @@ func (x *FetchRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FetchRequest.ProtoReflect.Descriptor instead.
 func (*FetchRequest) Descriptor() ([]byte, []int) {
-	return file_history_proto_rawDescGZIP(), []int{6}
+	return file_history_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *FetchRequest) GetEnv() string {
@@ -561,7 +614,7 @@ type ChunkRequest struct {
 
 func (x *ChunkRequest) Reset() {
 	*x = ChunkRequest{}
-	mi := &file_history_proto_msgTypes[7]
+	mi := &file_history_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -573,7 +626,7 @@ func (x *ChunkRequest) String() string {
 func (*ChunkRequest) ProtoMessage() {}
 
 func (x *ChunkRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_history_proto_msgTypes[7]
+	mi := &file_history_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -586,7 +639,7 @@ func (x *ChunkRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ChunkRequest.ProtoReflect.Descriptor instead.
 func (*ChunkRequest) Descriptor() ([]byte, []int) {
-	return file_history_proto_rawDescGZIP(), []int{7}
+	return file_history_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *ChunkRequest) GetOrigin() *Origin {
@@ -622,7 +675,7 @@ type Chunks struct {
 
 func (x *Chunks) Reset() {
 	*x = Chunks{}
-	mi := &file_history_proto_msgTypes[8]
+	mi := &file_history_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -634,7 +687,7 @@ func (x *Chunks) String() string {
 func (*Chunks) ProtoMessage() {}
 
 func (x *Chunks) ProtoReflect() protoreflect.Message {
-	mi := &file_history_proto_msgTypes[8]
+	mi := &file_history_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -647,7 +700,7 @@ func (x *Chunks) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Chunks.ProtoReflect.Descriptor instead.
 func (*Chunks) Descriptor() ([]byte, []int) {
-	return file_history_proto_rawDescGZIP(), []int{8}
+	return file_history_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Chunks) GetCheckpoint() *Checkpoint {
@@ -683,7 +736,7 @@ type ImageQuery struct {
 
 func (x *ImageQuery) Reset() {
 	*x = ImageQuery{}
-	mi := &file_history_proto_msgTypes[9]
+	mi := &file_history_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -695,7 +748,7 @@ func (x *ImageQuery) String() string {
 func (*ImageQuery) ProtoMessage() {}
 
 func (x *ImageQuery) ProtoReflect() protoreflect.Message {
-	mi := &file_history_proto_msgTypes[9]
+	mi := &file_history_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -708,7 +761,7 @@ func (x *ImageQuery) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImageQuery.ProtoReflect.Descriptor instead.
 func (*ImageQuery) Descriptor() ([]byte, []int) {
-	return file_history_proto_rawDescGZIP(), []int{9}
+	return file_history_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *ImageQuery) GetName() string {
@@ -745,7 +798,7 @@ type ImagePart struct {
 
 func (x *ImagePart) Reset() {
 	*x = ImagePart{}
-	mi := &file_history_proto_msgTypes[10]
+	mi := &file_history_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -757,7 +810,7 @@ func (x *ImagePart) String() string {
 func (*ImagePart) ProtoMessage() {}
 
 func (x *ImagePart) ProtoReflect() protoreflect.Message {
-	mi := &file_history_proto_msgTypes[10]
+	mi := &file_history_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -770,7 +823,7 @@ func (x *ImagePart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImagePart.ProtoReflect.Descriptor instead.
 func (*ImagePart) Descriptor() ([]byte, []int) {
-	return file_history_proto_rawDescGZIP(), []int{10}
+	return file_history_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *ImagePart) GetMediaType() string {
@@ -807,7 +860,9 @@ const file_history_proto_rawDesc = "" +
 	"\n" +
 	"\rhistory.proto\x12\bmeshd.v1\x1a\fagents.proto\x1a\n" +
 	"envs.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\n" +
-	"rule.proto\"\xb6\x02\n" +
+	"rule.proto\"\x1f\n" +
+	"\aHolding\x12\x14\n" +
+	"\x05files\x18\x01 \x01(\bR\x05files\"\xcc\x02\n" +
 	"\n" +
 	"Checkpoint\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
@@ -818,7 +873,8 @@ const file_history_proto_rawDesc = "" +
 	"\vadded_bytes\x18\x06 \x01(\x03R\n" +
 	"addedBytes\x12\x1a\n" +
 	"\bsnapshot\x18\a \x01(\bR\bsnapshot\x12\x12\n" +
-	"\x04root\x18\b \x01(\fR\x04root\"5\n" +
+	"\x04root\x18\b \x01(\fR\x04root\x12\x14\n" +
+	"\x05epoch\x18\t \x01(\x04R\x05epoch\"5\n" +
 	"\x04Kind\x12\x0e\n" +
 	"\n" +
 	"KIND_NAMED\x10\x00\x12\x0e\n" +
@@ -881,10 +937,11 @@ const file_history_proto_rawDesc = "" +
 	"\x05Offer\x12\x14.meshd.v1.Relocation\x1a\x10.meshd.v1.Origin\"\b\x8a\xb2\x19\x04\b\x03\x10\x042H\n" +
 	"\bDraining\x12<\n" +
 	"\x05Drain\x12\x11.meshd.v1.Consent\x1a\x12.meshd.v1.Progress\"\n" +
-	"\x8a\xb2\x19\x06\b\x02\x10\x03(\x010\x012\x8b\x02\n" +
+	"\x8a\xb2\x19\x06\b\x02\x10\x03(\x010\x012\xc1\x02\n" +
 	"\x06Copies\x12?\n" +
 	"\x05Fetch\x12\x16.meshd.v1.FetchRequest\x1a\x12.meshd.v1.Progress\"\b\x8a\xb2\x19\x04\b\x01\x10\x060\x01\x12>\n" +
-	"\x04Read\x12\x16.meshd.v1.ChunkRequest\x1a\x10.meshd.v1.Chunks\"\b\x8a\xb2\x19\x04\b\x01\x10\x06(\x010\x01\x12@\n" +
+	"\x04Read\x12\x16.meshd.v1.ChunkRequest\x1a\x10.meshd.v1.Chunks\"\b\x8a\xb2\x19\x04\b\x01\x10\x06(\x010\x01\x124\n" +
+	"\x03Has\x12\x10.meshd.v1.Origin\x1a\x11.meshd.v1.Holding\"\b\x8a\xb2\x19\x04\b\x01\x10\x06\x12@\n" +
 	"\tFindImage\x12\x14.meshd.v1.ImageQuery\x1a\x13.meshd.v1.ImagePart\"\b\x8a\xb2\x19\x04\b\x01\x10\x06\x12>\n" +
 	"\tReadImage\x12\x13.meshd.v1.ImagePart\x1a\x10.meshd.v1.Chunks\"\b\x8a\xb2\x19\x04\b\x01\x10\x060\x01B)Z'github.com/meshd-project/meshd/mesh/apib\x06proto3"
 
@@ -901,62 +958,65 @@ func file_history_proto_rawDescGZIP() []byte {
 }
 
 var file_history_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_history_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
+var file_history_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
 var file_history_proto_goTypes = []any{
 	(Checkpoint_Kind)(0),          // 0: meshd.v1.Checkpoint.Kind
 	(FetchRequest_Purpose)(0),     // 1: meshd.v1.FetchRequest.Purpose
-	(*Checkpoint)(nil),            // 2: meshd.v1.Checkpoint
-	(*CheckpointName)(nil),        // 3: meshd.v1.CheckpointName
-	(*CheckpointList)(nil),        // 4: meshd.v1.CheckpointList
-	(*Relocation)(nil),            // 5: meshd.v1.Relocation
-	(*Progress)(nil),              // 6: meshd.v1.Progress
-	(*Blob)(nil),                  // 7: meshd.v1.Blob
-	(*FetchRequest)(nil),          // 8: meshd.v1.FetchRequest
-	(*ChunkRequest)(nil),          // 9: meshd.v1.ChunkRequest
-	(*Chunks)(nil),                // 10: meshd.v1.Chunks
-	(*ImageQuery)(nil),            // 11: meshd.v1.ImageQuery
-	(*ImagePart)(nil),             // 12: meshd.v1.ImagePart
-	(*timestamppb.Timestamp)(nil), // 13: google.protobuf.Timestamp
-	(*Run)(nil),                   // 14: meshd.v1.Run
-	(*Origin)(nil),                // 15: meshd.v1.Origin
-	(*emptypb.Empty)(nil),         // 16: google.protobuf.Empty
-	(*Consent)(nil),               // 17: meshd.v1.Consent
+	(*Holding)(nil),               // 2: meshd.v1.Holding
+	(*Checkpoint)(nil),            // 3: meshd.v1.Checkpoint
+	(*CheckpointName)(nil),        // 4: meshd.v1.CheckpointName
+	(*CheckpointList)(nil),        // 5: meshd.v1.CheckpointList
+	(*Relocation)(nil),            // 6: meshd.v1.Relocation
+	(*Progress)(nil),              // 7: meshd.v1.Progress
+	(*Blob)(nil),                  // 8: meshd.v1.Blob
+	(*FetchRequest)(nil),          // 9: meshd.v1.FetchRequest
+	(*ChunkRequest)(nil),          // 10: meshd.v1.ChunkRequest
+	(*Chunks)(nil),                // 11: meshd.v1.Chunks
+	(*ImageQuery)(nil),            // 12: meshd.v1.ImageQuery
+	(*ImagePart)(nil),             // 13: meshd.v1.ImagePart
+	(*timestamppb.Timestamp)(nil), // 14: google.protobuf.Timestamp
+	(*Run)(nil),                   // 15: meshd.v1.Run
+	(*Origin)(nil),                // 16: meshd.v1.Origin
+	(*emptypb.Empty)(nil),         // 17: google.protobuf.Empty
+	(*Consent)(nil),               // 18: meshd.v1.Consent
 }
 var file_history_proto_depIdxs = []int32{
 	0,  // 0: meshd.v1.Checkpoint.kind:type_name -> meshd.v1.Checkpoint.Kind
-	13, // 1: meshd.v1.Checkpoint.taken_at:type_name -> google.protobuf.Timestamp
-	2,  // 2: meshd.v1.CheckpointList.items:type_name -> meshd.v1.Checkpoint
+	14, // 1: meshd.v1.Checkpoint.taken_at:type_name -> google.protobuf.Timestamp
+	3,  // 2: meshd.v1.CheckpointList.items:type_name -> meshd.v1.Checkpoint
 	1,  // 3: meshd.v1.FetchRequest.purpose:type_name -> meshd.v1.FetchRequest.Purpose
-	2,  // 4: meshd.v1.FetchRequest.checkpoints:type_name -> meshd.v1.Checkpoint
-	14, // 5: meshd.v1.FetchRequest.runs:type_name -> meshd.v1.Run
-	15, // 6: meshd.v1.ChunkRequest.origin:type_name -> meshd.v1.Origin
-	2,  // 7: meshd.v1.Chunks.checkpoint:type_name -> meshd.v1.Checkpoint
-	3,  // 8: meshd.v1.History.Take:input_type -> meshd.v1.CheckpointName
-	16, // 9: meshd.v1.History.List:input_type -> google.protobuf.Empty
-	3,  // 10: meshd.v1.History.Drop:input_type -> meshd.v1.CheckpointName
-	3,  // 11: meshd.v1.History.Restore:input_type -> meshd.v1.CheckpointName
-	5,  // 12: meshd.v1.History.Move:input_type -> meshd.v1.Relocation
-	3,  // 13: meshd.v1.History.Export:input_type -> meshd.v1.CheckpointName
-	5,  // 14: meshd.v1.History.Offer:input_type -> meshd.v1.Relocation
-	17, // 15: meshd.v1.Draining.Drain:input_type -> meshd.v1.Consent
-	8,  // 16: meshd.v1.Copies.Fetch:input_type -> meshd.v1.FetchRequest
-	9,  // 17: meshd.v1.Copies.Read:input_type -> meshd.v1.ChunkRequest
-	11, // 18: meshd.v1.Copies.FindImage:input_type -> meshd.v1.ImageQuery
-	12, // 19: meshd.v1.Copies.ReadImage:input_type -> meshd.v1.ImagePart
-	2,  // 20: meshd.v1.History.Take:output_type -> meshd.v1.Checkpoint
-	4,  // 21: meshd.v1.History.List:output_type -> meshd.v1.CheckpointList
-	2,  // 22: meshd.v1.History.Drop:output_type -> meshd.v1.Checkpoint
-	2,  // 23: meshd.v1.History.Restore:output_type -> meshd.v1.Checkpoint
-	6,  // 24: meshd.v1.History.Move:output_type -> meshd.v1.Progress
-	7,  // 25: meshd.v1.History.Export:output_type -> meshd.v1.Blob
-	15, // 26: meshd.v1.History.Offer:output_type -> meshd.v1.Origin
-	6,  // 27: meshd.v1.Draining.Drain:output_type -> meshd.v1.Progress
-	6,  // 28: meshd.v1.Copies.Fetch:output_type -> meshd.v1.Progress
-	10, // 29: meshd.v1.Copies.Read:output_type -> meshd.v1.Chunks
-	12, // 30: meshd.v1.Copies.FindImage:output_type -> meshd.v1.ImagePart
-	10, // 31: meshd.v1.Copies.ReadImage:output_type -> meshd.v1.Chunks
-	20, // [20:32] is the sub-list for method output_type
-	8,  // [8:20] is the sub-list for method input_type
+	3,  // 4: meshd.v1.FetchRequest.checkpoints:type_name -> meshd.v1.Checkpoint
+	15, // 5: meshd.v1.FetchRequest.runs:type_name -> meshd.v1.Run
+	16, // 6: meshd.v1.ChunkRequest.origin:type_name -> meshd.v1.Origin
+	3,  // 7: meshd.v1.Chunks.checkpoint:type_name -> meshd.v1.Checkpoint
+	4,  // 8: meshd.v1.History.Take:input_type -> meshd.v1.CheckpointName
+	17, // 9: meshd.v1.History.List:input_type -> google.protobuf.Empty
+	4,  // 10: meshd.v1.History.Drop:input_type -> meshd.v1.CheckpointName
+	4,  // 11: meshd.v1.History.Restore:input_type -> meshd.v1.CheckpointName
+	6,  // 12: meshd.v1.History.Move:input_type -> meshd.v1.Relocation
+	4,  // 13: meshd.v1.History.Export:input_type -> meshd.v1.CheckpointName
+	6,  // 14: meshd.v1.History.Offer:input_type -> meshd.v1.Relocation
+	18, // 15: meshd.v1.Draining.Drain:input_type -> meshd.v1.Consent
+	9,  // 16: meshd.v1.Copies.Fetch:input_type -> meshd.v1.FetchRequest
+	10, // 17: meshd.v1.Copies.Read:input_type -> meshd.v1.ChunkRequest
+	16, // 18: meshd.v1.Copies.Has:input_type -> meshd.v1.Origin
+	12, // 19: meshd.v1.Copies.FindImage:input_type -> meshd.v1.ImageQuery
+	13, // 20: meshd.v1.Copies.ReadImage:input_type -> meshd.v1.ImagePart
+	3,  // 21: meshd.v1.History.Take:output_type -> meshd.v1.Checkpoint
+	5,  // 22: meshd.v1.History.List:output_type -> meshd.v1.CheckpointList
+	3,  // 23: meshd.v1.History.Drop:output_type -> meshd.v1.Checkpoint
+	3,  // 24: meshd.v1.History.Restore:output_type -> meshd.v1.Checkpoint
+	7,  // 25: meshd.v1.History.Move:output_type -> meshd.v1.Progress
+	8,  // 26: meshd.v1.History.Export:output_type -> meshd.v1.Blob
+	16, // 27: meshd.v1.History.Offer:output_type -> meshd.v1.Origin
+	7,  // 28: meshd.v1.Draining.Drain:output_type -> meshd.v1.Progress
+	7,  // 29: meshd.v1.Copies.Fetch:output_type -> meshd.v1.Progress
+	11, // 30: meshd.v1.Copies.Read:output_type -> meshd.v1.Chunks
+	2,  // 31: meshd.v1.Copies.Has:output_type -> meshd.v1.Holding
+	13, // 32: meshd.v1.Copies.FindImage:output_type -> meshd.v1.ImagePart
+	11, // 33: meshd.v1.Copies.ReadImage:output_type -> meshd.v1.Chunks
+	21, // [21:34] is the sub-list for method output_type
+	8,  // [8:21] is the sub-list for method input_type
 	8,  // [8:8] is the sub-list for extension type_name
 	8,  // [8:8] is the sub-list for extension extendee
 	0,  // [0:8] is the sub-list for field type_name
@@ -976,7 +1036,7 @@ func file_history_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_history_proto_rawDesc), len(file_history_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   11,
+			NumMessages:   12,
 			NumExtensions: 0,
 			NumServices:   3,
 		},

@@ -480,6 +480,7 @@ var Draining_ServiceDesc = grpc.ServiceDesc{
 const (
 	Copies_Fetch_FullMethodName     = "/meshd.v1.Copies/Fetch"
 	Copies_Read_FullMethodName      = "/meshd.v1.Copies/Read"
+	Copies_Has_FullMethodName       = "/meshd.v1.Copies/Has"
 	Copies_FindImage_FullMethodName = "/meshd.v1.Copies/FindImage"
 	Copies_ReadImage_FullMethodName = "/meshd.v1.Copies/ReadImage"
 )
@@ -494,6 +495,8 @@ type CopiesClient interface {
 	Fetch(ctx context.Context, in *FetchRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[Progress], error)
 	// Read answers its first request with a checkpoint, and the others with chunks of it.
 	Read(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[ChunkRequest, Chunks], error)
+	// Has says whether the host has a workspace's disk, or a checkpoint of it.
+	Has(ctx context.Context, in *Origin, opts ...grpc.CallOption) (*Holding, error)
 	// FindImage goes by the name or, if there is one, the digest.
 	FindImage(ctx context.Context, in *ImageQuery, opts ...grpc.CallOption) (*ImagePart, error)
 	ReadImage(ctx context.Context, in *ImagePart, opts ...grpc.CallOption) (grpc.ServerStreamingClient[Chunks], error)
@@ -539,6 +542,16 @@ func (c *copiesClient) Read(ctx context.Context, opts ...grpc.CallOption) (grpc.
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type Copies_ReadClient = grpc.BidiStreamingClient[ChunkRequest, Chunks]
 
+func (c *copiesClient) Has(ctx context.Context, in *Origin, opts ...grpc.CallOption) (*Holding, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(Holding)
+	err := c.cc.Invoke(ctx, Copies_Has_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *copiesClient) FindImage(ctx context.Context, in *ImageQuery, opts ...grpc.CallOption) (*ImagePart, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(ImagePart)
@@ -578,6 +591,8 @@ type CopiesServer interface {
 	Fetch(*FetchRequest, grpc.ServerStreamingServer[Progress]) error
 	// Read answers its first request with a checkpoint, and the others with chunks of it.
 	Read(grpc.BidiStreamingServer[ChunkRequest, Chunks]) error
+	// Has says whether the host has a workspace's disk, or a checkpoint of it.
+	Has(context.Context, *Origin) (*Holding, error)
 	// FindImage goes by the name or, if there is one, the digest.
 	FindImage(context.Context, *ImageQuery) (*ImagePart, error)
 	ReadImage(*ImagePart, grpc.ServerStreamingServer[Chunks]) error
@@ -596,6 +611,9 @@ func (UnimplementedCopiesServer) Fetch(*FetchRequest, grpc.ServerStreamingServer
 }
 func (UnimplementedCopiesServer) Read(grpc.BidiStreamingServer[ChunkRequest, Chunks]) error {
 	return status.Error(codes.Unimplemented, "method Read not implemented")
+}
+func (UnimplementedCopiesServer) Has(context.Context, *Origin) (*Holding, error) {
+	return nil, status.Error(codes.Unimplemented, "method Has not implemented")
 }
 func (UnimplementedCopiesServer) FindImage(context.Context, *ImageQuery) (*ImagePart, error) {
 	return nil, status.Error(codes.Unimplemented, "method FindImage not implemented")
@@ -642,6 +660,24 @@ func _Copies_Read_Handler(srv interface{}, stream grpc.ServerStream) error {
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type Copies_ReadServer = grpc.BidiStreamingServer[ChunkRequest, Chunks]
 
+func _Copies_Has_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(Origin)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(CopiesServer).Has(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Copies_Has_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(CopiesServer).Has(ctx, req.(*Origin))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _Copies_FindImage_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(ImageQuery)
 	if err := dec(in); err != nil {
@@ -678,6 +714,10 @@ var Copies_ServiceDesc = grpc.ServiceDesc{
 	ServiceName: "meshd.v1.Copies",
 	HandlerType: (*CopiesServer)(nil),
 	Methods: []grpc.MethodDesc{
+		{
+			MethodName: "Has",
+			Handler:    _Copies_Has_Handler,
+		},
 		{
 			MethodName: "FindImage",
 			Handler:    _Copies_FindImage_Handler,

@@ -33,9 +33,8 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// Tasks runs commands, terminals and code in a workspace. Every method is one
-// request and one reply, and output is read by offset, so a call that is cut
-// off is simply sent again.
+// Tasks runs commands, terminals and code in a workspace. Output is read by
+// offset, so a call that is cut off is simply sent again.
 type TasksClient interface {
 	Start(ctx context.Context, in *StartRequest, opts ...grpc.CallOption) (*TaskOutput, error)
 	Read(ctx context.Context, in *ReadRequest, opts ...grpc.CallOption) (*TaskOutput, error)
@@ -134,9 +133,8 @@ func (c *tasksClient) Watch(ctx context.Context, in *WatchRequest, opts ...grpc.
 // All implementations must embed UnimplementedTasksServer
 // for forward compatibility.
 //
-// Tasks runs commands, terminals and code in a workspace. Every method is one
-// request and one reply, and output is read by offset, so a call that is cut
-// off is simply sent again.
+// Tasks runs commands, terminals and code in a workspace. Output is read by
+// offset, so a call that is cut off is simply sent again.
 type TasksServer interface {
 	Start(context.Context, *StartRequest) (*TaskOutput, error)
 	Read(context.Context, *ReadRequest) (*TaskOutput, error)

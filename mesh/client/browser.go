@@ -26,8 +26,10 @@ while :; do chromium --no-sandbox --test-type --no-first-run --start-maximized -
 
 // Browser is a Chromium that runs in a workspace.
 type Browser struct {
-	// URL is a page on which to watch and drive it, and DevTools an endpoint for Playwright's connectOverCDP on this machine.
-	URL, DevTools string
+	// URL is a page on which to watch and drive it.
+	URL string `json:"Url"`
+	// DevTools is an endpoint for Playwright's connectOverCDP on this machine.
+	DevTools string
 }
 
 // Browser starts Chromium under VNC, unless it runs, and gives it previews for those who may use the workspace.

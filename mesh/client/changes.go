@@ -137,11 +137,12 @@ func FindBinding(dir string) (top, file string) {
 	}
 }
 
-// Bound returns the binding of the repository around a directory. It is the zero value if there is none.
+// Bound returns the binding of the repository around a directory, or for a submodule with none its parent's. It is the zero value if there is none.
 func Bound(dir string) (b Binding) {
-	if _, file := FindBinding(dir); file != "" {
-		data, _ := os.ReadFile(file)
-		_ = json.Unmarshal(data, &b)
+	top, file := FindBinding(dir)
+	data, _ := os.ReadFile(file)
+	if json.Unmarshal(data, &b) != nil && filepath.Dir(file) != filepath.Join(top, ".git") && top != "" && top != filepath.Dir(top) {
+		return Bound(filepath.Dir(top))
 	}
 	return b
 }

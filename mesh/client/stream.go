@@ -1,6 +1,7 @@
 package client
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -122,7 +123,8 @@ func (w *Workspace) follow(ctx context.Context, out *api.TaskOutput, s Streams, 
 	}
 	var at [2]uint64
 	take := func(next *api.TaskOutput) error {
-		out = next
+		// Only the last message of a stream describes the task.
+		out, next.Task = next, cmp.Or(next.GetTask(), task)
 		err := s.write(&at, out.GetStdout().GetHead(), out.GetStderr().GetHead())
 		if err != nil {
 			fail(err)

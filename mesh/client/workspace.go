@@ -115,7 +115,8 @@ func (b bound) Invoke(ctx context.Context, method string, request, reply any, op
 		}
 		return try(api.HeaderBoot.Set(api.HeaderCall.Set(ctx, id), boot))
 	})
-	if cut && transient(err) {
+	// The lease is checked before the guest is asked what it remembers.
+	if cut && (transient(err) || fault.Is(err, fault.LeaseHeld, fault.LeaseNotHeld)) {
 		return fault.New(fault.OutcomeUnknown, "the call was cut off, so it may or may not have run: %s", fault.From(err).Message).
 			Fix("check what was done before you repeat it")
 	}
@@ -145,7 +146,8 @@ func (b bound) bootSince(ctx context.Context, since time.Time) (string, error) {
 		return "", err
 	}
 	// Both are durations on one machine's clock, and the later one is measured here, so no delay can fool it.
-	if info.GetRemembers().AsDuration() > time.Since(since) {
+	// The monotonic clock stands still while a laptop sleeps.
+	if info.GetRemembers().AsDuration() > max(time.Since(since), time.Since(since.Round(0))) {
 		return info.GetBootId(), nil
 	}
 	return "earlier", nil

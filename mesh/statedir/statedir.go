@@ -58,14 +58,14 @@ func resolve(path string) string {
 }
 
 // Sockets lists where a client looks for its node, in order. With no path, a
-// user's own node comes before the machine's.
+// user who has no node of their own uses the machine's.
 func Sockets(path string) ([]string, error) {
 	dir, err := ForNode(path)
 	if err != nil {
 		return nil, err
 	}
 	sockets := []string{dir.Socket()}
-	if runtime.GOOS == "linux" && !Privileged() {
+	if runtime.GOOS == "linux" && !Privileged() && (path != "" || !dir.IsMember()) {
 		if path == "" {
 			dir = Machine()
 		}

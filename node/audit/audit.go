@@ -80,7 +80,9 @@ func (l *Log) Records(ctx context.Context, q *api.AuditRequest) (*api.AuditList,
 	member, roster := caller.From(ctx).Member(), l.state.Roster()
 	wanted := func(r *api.AuditRecord) bool {
 		env := &api.Env{Id: r.GetEnvId(), Name: r.GetEnvName(), Owner: r.GetEnvOwner()}
-		return (roster.IsAdmin(member) || r.GetMember() == member || slices.Contains(roster.Owners(member), r.GetEnvOwner())) &&
+		// The owner in the record is only a name, which may be another's by now.
+		now := l.state.Env(r.GetEnvId())
+		return (roster.IsAdmin(member) || r.GetMember() == member || now != nil && roster.MayUse(member, now)) &&
 			(q.GetMember() == "" || r.GetMember() == q.GetMember()) && (q.GetEnv() == "" || state.Refers(q.GetEnv(), env)) &&
 			!r.GetTime().AsTime().Before(q.GetSince().AsTime())
 	}

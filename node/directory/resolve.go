@@ -56,12 +56,15 @@ func (d *Directory) Find(ctx context.Context, ref string) (*api.Env, error) {
 	})
 }
 
+// SelectedFile, in the state directory, has the selected workspace's id.
+const SelectedFile = "selected"
+
 // Selected is the id of the workspace for calls that name none.
 func (d *Directory) Selected() string {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.selected == nil {
-		id, _ := os.ReadFile(d.Dir.Join("selected"))
+		id, _ := os.ReadFile(d.Dir.Join(SelectedFile))
 		d.selected = new(string(id))
 	}
 	return *d.selected
@@ -72,7 +75,7 @@ func (d *Directory) Select(id string) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.selected = &id
-	return atomicfile.WriteFile(d.Dir.Join("selected"), []byte(id), 0o600)
+	return atomicfile.WriteFile(d.Dir.Join(SelectedFile), []byte(id), 0o600)
 }
 
 // Place chooses the host for a new workspace or an image: the one named, else
@@ -107,15 +110,19 @@ func (d *Directory) Place(ctx context.Context, named, team string) (*api.Node, e
 	})
 }
 
-// cost ranks hosts: this one, then the member's others, then the rest, each by workspaces per CPU.
+// Crowding is how many workspaces a host has for each CPU.
+func (d *Directory) Crowding(host *api.Node) float64 {
+	return float64(d.Load(host.GetId())) / float64(max(host.GetCpus(), 1))
+}
+
+// cost ranks hosts: this one, then the member's others, then the rest, each by crowding.
 func (d *Directory) cost(host, self *api.Node) float64 {
 	const tier = 1e9
-	load := float64(d.Load(host.GetId())) / float64(max(host.GetCpus(), 1))
 	switch {
 	case host.GetId() == self.GetId():
 		return 0
 	case host.GetMember() == self.GetMember():
-		return tier + load
+		return tier + d.Crowding(host)
 	}
-	return 2*tier + load
+	return 2*tier + d.Crowding(host)
 }

@@ -47,9 +47,9 @@ func (e *envs) place(ctx context.Context, r *api.CreateRequest) (*api.Node, erro
 	return host, err
 }
 
-// copies asks each of a workspace's replicas how old it is.
-func (e *envs) copies(ctx context.Context, env *api.Env) []*api.EnvStatus_Copy {
-	hosts := slices.DeleteFunc(e.dir.Roster().Hosts(), func(n *api.Node) bool { return !slices.Contains(env.GetReplicaNodes(), n.GetId()) })
+// copies asks some hosts how old their copy of a workspace is.
+func (e *envs) copies(ctx context.Context, env *api.Env, asked func(host string) bool) []*api.EnvStatus_Copy {
+	hosts := slices.DeleteFunc(e.dir.Roster().Hosts(), func(n *api.Node) bool { return !asked(n.GetId()) })
 	copies := make([]*api.EnvStatus_Copy, len(hosts))
 	askEach(e.dir.Stamp(ctx), askTime, hosts, func(ctx context.Context, i int, host *api.Node) {
 		if copies[i] = (&api.EnvStatus_Copy{NodeName: host.GetName()}); !e.dir.Links.Online(host.GetId()) {
@@ -70,7 +70,10 @@ func (e *envs) Recover(ctx context.Context, consent *api.Consent) (*api.EnvStatu
 	if err != nil {
 		return nil, err
 	}
-	env, copies := status.GetEnv(), slices.DeleteFunc(status.GetCopies(), func(c *api.EnvStatus_Copy) bool { return c.GetTakenAt() == nil })
+	// A host that was relieved of the replica while the workspace's own was away still has it.
+	env := status.GetEnv()
+	copies := e.copies(ctx, env, func(host string) bool { return host != env.GetNode() })
+	copies = slices.DeleteFunc(copies, func(c *api.EnvStatus_Copy) bool { return c.GetTakenAt() == nil })
 	switch {
 	case status.GetState() != api.EnvState_ENV_STATE_UNREACHABLE:
 		return nil, fault.New(fault.Conflict, "%s answers, so %s is not lost", status.GetNodeName(), env.GetName()).Fix("`meshctl env move` loses nothing")

@@ -121,7 +121,9 @@ func (e *envs) Get(ctx context.Context, _ *emptypb.Empty) (*api.EnvStatus, error
 		return nil, err
 	}
 	copies := make(chan []*api.EnvStatus_Copy, 1)
-	go func() { copies <- e.copies(ctx, env) }()
+	go func() {
+		copies <- e.copies(ctx, env, func(host string) bool { return slices.Contains(env.GetReplicaNodes(), host) })
+	}()
 	status := e.inspect(ctx, askTime, env)[0]
 	status.Copies = <-copies
 	return status, nil

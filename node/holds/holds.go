@@ -107,6 +107,9 @@ func (s *Session) Use(ctx context.Context, env *api.Env) (Use, error) {
 	if use, ok := s.reuse(sl, env.GetId()); ok {
 		return use, nil
 	}
+	if s.Closed.Load() {
+		return Use{}, context.Canceled
+	}
 	// If the client leaves now, End has to find the hold.
 	h, err := s.keeper.acquire(context.WithoutCancel(ctx), env)
 	if err != nil {

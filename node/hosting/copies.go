@@ -95,7 +95,10 @@ func (h *Host) mayFetch(from string, r *api.FetchRequest) error {
 	case api.FetchRequest_PURPOSE_STAGE, api.FetchRequest_PURPOSE_FINISH:
 		allowed = env.GetNode() == from && env.GetMove().GetNode() == self && env.GetMove().GetId() == r.GetMove()
 	case api.FetchRequest_PURPOSE_HAND_IN:
-		allowed = env.GetNode() == self && env.Left(from) != nil && env.Left(from).GetId() == ""
+		// A lost host that was removed comes back under a new key.
+		allowed = env.GetNode() == self && slices.ContainsFunc(env.GetFormer(), func(left *api.Move) bool {
+			return left.GetId() == "" && (left.GetNode() == from || h.dir.Roster().Node(left.GetNode()) == nil)
+		})
 	}
 	if !allowed || env.GetPurge() {
 		return fault.New(fault.NotAllowed, "%s is not to keep that for the calling host", h.dir.Self().GetName())
@@ -149,8 +152,13 @@ func mirror(ctx context.Context, w *workspaces.Workspace, source workspaces.Sour
 	if err := w.Fetch(ctx, source, r.GetCheckpoints()); err != nil {
 		return err
 	}
+	// A host that is short of space drops even its newest, and its replica must not go back in time for that.
+	var newest string
+	if all := w.Record().GetCheckpoints(); len(all) > 0 && automatic(all[len(all)-1]) && r.GetPurpose() == api.FetchRequest_PURPOSE_REPLICA {
+		newest = all[len(all)-1].GetId()
+	}
 	unwanted := func(c *api.Checkpoint) bool {
-		return !slices.ContainsFunc(r.GetCheckpoints(), func(offered *api.Checkpoint) bool { return offered.GetId() == c.GetId() })
+		return c.GetId() != newest && !slices.ContainsFunc(r.GetCheckpoints(), func(offered *api.Checkpoint) bool { return offered.GetId() == c.GetId() })
 	}
 	if slices.ContainsFunc(w.Record().GetCheckpoints(), unwanted) {
 		if err := w.Drop(unwanted); err != nil {
@@ -182,6 +190,25 @@ func (s copies) Read(stream grpc.BidiStreamingServer[api.ChunkRequest, api.Chunk
 		}
 		return trees.Answer(stream, t.Vault, t.Files)
 	})
+}
+
+func hasFiles(w *workspaces.Workspace) bool {
+	return w != nil && (!w.Record().GetCopy() || len(w.Record().GetCheckpoints()) > 0)
+}
+
+func (s copies) Has(_ context.Context, origin *api.Origin) (*api.Holding, error) {
+	return &api.Holding{Files: hasFiles(s.h.manager.Get(origin.GetEnv()))}, nil
+}
+
+// has asks another host whether it has files of a workspace.
+func (h *Host) has(ctx context.Context, host, env string) (files, answered bool) {
+	if host == h.dir.Links.Self || !h.dir.Links.Online(host) {
+		return false, false
+	}
+	ctx, cancel := context.WithTimeout(ctx, retryTime)
+	defer cancel()
+	holding, err := api.NewCopiesClient(h.dir.Links.To(host)).Has(h.dir.Stamp(ctx), &api.Origin{Env: env})
+	return holding.GetFiles(), err == nil
 }
 
 func (s copies) FindImage(ctx context.Context, q *api.ImageQuery) (*api.ImagePart, error) {

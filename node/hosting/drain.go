@@ -79,7 +79,7 @@ func (h *Host) refuge(env *api.Env) (*api.Node, error) {
 		case n.GetMember() == env.GetOwner() && n.GetRole() != api.Role_ROLE_SERVER:
 			return -1
 		}
-		return float64(h.dir.Load(n.GetId())) / float64(max(n.GetCpus(), 1))
+		return h.dir.Crowding(n)
 	}
 	return slices.MinFunc(hosts, func(a, b *api.Node) int { return cmp.Compare(cost(a), cost(b)) }), nil
 }

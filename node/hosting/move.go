@@ -174,7 +174,11 @@ func (h *Host) callOff(ctx context.Context, w *workspaces.Workspace, t *tending)
 // goes if a move has taken all of it. Otherwise the other host first gets it as a checkpoint.
 func (h *Host) reconcileGone(ctx context.Context, w *workspaces.Workspace, t *tending) error {
 	env, record := h.dir.Env(w.ID), w.Record()
-	if left := env.Left(h.dir.Links.Self); left.GetId() == "" || left.GetId() != record.GetLeaving() {
+	if env != nil && h.dir.Roster().Node(env.GetNode()) == nil && env.GetEpoch() == record.GetEnv().GetEpoch() {
+		// That other host is this one, as it was known before it left the mesh.
+		return h.register(ctx, record.GetEnv(), true)
+	}
+	if left := env.Left(record.GetEnv().GetNode()); left.GetId() == "" || left.GetId() != record.GetLeaving() {
 		if err := w.Stop(ctx); err != nil || env == nil {
 			return err
 		}
@@ -197,7 +201,7 @@ func (h *Host) reconcileGone(ctx context.Context, w *workspaces.Workspace, t *te
 	return nil
 }
 
-// reconcileCopy removes a copy that this host is not to keep. What a move that failed has brought stays a while, for the next try.
+// reconcileCopy removes a copy that this host is not to keep, unless it may be the last. What a move that failed has brought stays a while, for the next try.
 func (h *Host) reconcileCopy(ctx context.Context, w *workspaces.Workspace, t *tending) error {
 	const keepTime = 10 * time.Minute
 	wanted := func() bool {
@@ -208,8 +212,19 @@ func (h *Host) reconcileCopy(ctx context.Context, w *workspaces.Workspace, t *te
 		return nil
 	}
 	defer t.fetching.Unlock()
+	env := h.dir.Env(w.ID)
+	if expired(env) && h.dir.Roster().Node(env.GetNode()) == nil {
+		return h.forget(ctx, w.ID, false)
+	}
+	mayBeLast := func() bool {
+		if env == nil || env.GetPurge() || !hasFiles(w) {
+			return false
+		}
+		files, _ := h.has(ctx, env.GetNode(), w.ID)
+		return !files
+	}
 	// An old copy of the directory may not have the move that brings the workspace here.
-	if wanted() || !h.dir.Sync(ctx) || wanted() || !w.Record().GetCopy() {
+	if wanted() || mayBeLast() || !h.dir.Sync(ctx) || wanted() || !w.Record().GetCopy() {
 		return h.record(w)
 	}
 	return w.Purge(ctx)

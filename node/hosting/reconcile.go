@@ -114,7 +114,7 @@ func (h *Host) Run(ctx context.Context) {
 func (h *Host) due(w *workspaces.Workspace) bool {
 	env := h.dir.Env(w.ID)
 	if w.Record().GetCopy() && env.GetNode() != h.dir.Links.Self {
-		return !slices.Contains(env.Keepers(), h.dir.Links.Self) || env.GetPurge()
+		return !slices.Contains(env.Keepers(), h.dir.Links.Self) || env.GetPurge() || expired(env)
 	}
 	return env.GetNode() != h.dir.Links.Self || env.GetDeletedAt() != nil || env.GetMove() != nil || w.Record().GetLeaving() != "" || w.NeedsTending(h.idle(env))
 }
@@ -219,10 +219,15 @@ func (h *Host) reconcile(ctx context.Context, w *workspaces.Workspace) error {
 	if err := w.Stop(ctx); err != nil {
 		return err
 	}
-	if time.Since(env.GetDeletedAt().AsTime()) > api.UndeleteWindow {
+	if expired(env) {
 		return h.forget(ctx, w.ID, false)
 	}
 	return h.record(w)
+}
+
+// expired is true of a deleted workspace that can no longer be undeleted.
+func expired(env *api.Env) bool {
+	return env.GetDeletedAt() != nil && time.Since(env.GetDeletedAt().AsTime()) > api.UndeleteWindow
 }
 
 // rehome gives a workspace to this host's member if its owner is not in this mesh.
@@ -267,10 +272,17 @@ func (h *Host) purge(ctx context.Context, id string) error {
 	return nil
 }
 
-// forgetGhosts drops the entries that a crash or a lost quorum left behind.
+// forgetGhosts drops the entries that a crash or a lost quorum left behind. One with
+// a replica stays to be recovered, since it may be this host's disk that was lost.
 func (h *Host) forgetGhosts(ctx context.Context) {
 	mine := h.dir.Envs(func(env *api.Env) bool { return env.GetNode() == h.dir.Links.Self })
 	for _, env := range slices.DeleteFunc(mine, func(env *api.Env) bool { return h.manager.Get(env.GetId()) != nil }) {
+		if !env.GetPurge() && !expired(env) && slices.ContainsFunc(h.dir.Roster().Hosts(), func(host *api.Node) bool {
+			files, answered := h.has(ctx, host.GetId(), env.GetId())
+			return files || !answered && slices.Contains(env.GetReplicaNodes(), host.GetId())
+		}) {
+			continue
+		}
 		// Its creation may be under way.
 		t := h.tending(env.GetId())
 		t.busy.Lock()

@@ -20,6 +20,8 @@ const (
 	// replicated is how many automatic checkpoints a replica keeps, besides all the named ones.
 	replicated = 3
 	retryTime  = 10 * time.Second
+	// undoTime is how long a restore or a run can be undone even on a host that is short of space.
+	undoTime = time.Hour
 )
 
 // KeepHistory takes the automatic checkpoints, sends replicas theirs, and gives
@@ -48,23 +50,28 @@ func (h *Host) KeepHistory(ctx context.Context) {
 
 func automatic(c *api.Checkpoint) bool { return c.GetKind() != api.Checkpoint_KIND_NAMED }
 
+func expendable(c *api.Checkpoint) bool {
+	return automatic(c) && (c.GetKind() != api.Checkpoint_KIND_UNDO || time.Since(c.GetTakenAt().AsTime()) > undoTime)
+}
+
 func (h *Host) checkpointIfDue(ctx context.Context, w *workspaces.Workspace, t *tending) error {
 	env, all := h.Env(w.ID), w.Record().GetCheckpoints()
-	last, every := env.GetCreatedAt().AsTime(), h.every
+	last, every, rehosted := env.GetCreatedAt().AsTime(), h.every, false
 	if len(all) > 0 {
-		last = all[len(all)-1].GetTakenAt().AsTime()
+		last, rehosted = all[len(all)-1].GetTakenAt().AsTime(), all[len(all)-1].GetEpoch() < env.GetEpoch()
 	} else if len(env.GetReplicaNodes()) > 0 {
 		// Until the first there is nothing to recover.
 		every /= 10
 	}
-	switch oldest := slices.IndexFunc(all, automatic); {
+	switch oldest := slices.IndexFunc(all, expendable); {
 	case len(all) == 0 && (time.Since(last) < every || env == nil):
 	case h.manager.Disks.Tight():
 		// Live files come first. A replica keeps its newest, which may be all that there is.
 		if oldest >= 0 && (oldest < len(all)-1 || !w.Record().GetCopy()) {
+			slog.Warn("the disk is nearly full, so an automatic checkpoint goes", "workspace", w.ID, "checkpoint", all[oldest].GetName())
 			return cmp.Or(w.Drop(func(c *api.Checkpoint) bool { return c.GetId() == all[oldest].GetId() }), w.Sweep())
 		}
-	case env != nil && env.GetDeletedAt() == nil && !w.Record().GetCopy() && time.Since(last) >= every && time.Since(t.failedAt) >= h.every && w.ChangedSince(last):
+	case env != nil && env.GetDeletedAt() == nil && !w.Record().GetCopy() && time.Since(last) >= every && time.Since(t.failedAt) >= h.every && (rehosted || w.ChangedSince(last)):
 		if err := w.Take(ctx, &api.Checkpoint{Name: "auto-", Kind: api.Checkpoint_KIND_TIMED}); err != nil {
 			t.failedAt = time.Now()
 			return err
@@ -84,10 +91,13 @@ func (h *Host) replicate(ctx context.Context, w *workspaces.Workspace, t *tendin
 	var offered []*api.Checkpoint
 	var ids []string
 	for n, all := 0, w.Record().GetCheckpoints(); len(all) > 0 && len(env.GetReplicaNodes()) > 0; all = all[:len(all)-1] {
-		if c := all[len(all)-1]; !automatic(c) || n < replicated {
+		c := all[len(all)-1]
+		if automatic(c) {
+			n++
+		}
+		if !automatic(c) || n <= replicated {
 			offered, ids = slices.Insert(offered, 0, c), append(ids, c.GetId())
 		}
-		n++
 	}
 	for host := range t.sent.Range {
 		if !slices.Contains(env.GetReplicaNodes(), host.(string)) {

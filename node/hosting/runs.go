@@ -103,7 +103,7 @@ func (h *Host) supervise(w *workspaces.Workspace) {
 		return
 	}
 	go func() {
-		err := h.Visit(h.ctx, w.ID, func(guest grpc.ClientConnInterface) error { return h.followRuns(w, t, api.NewAgentsClient(guest)) })
+		err := h.wakeForRuns(w, func(guest grpc.ClientConnInterface) error { return h.followRuns(w, t, api.NewAgentsClient(guest)) })
 		if err == nil {
 			return
 		}
@@ -112,7 +112,7 @@ func (h *Host) supervise(w *workspaces.Workspace) {
 			// It was stopped. Only what is still queued is a reason to start it again.
 			runs := proto.CloneOf(&api.RunList{Items: w.Record().GetRuns()}).GetItems()
 			for _, r := range unended(runs) {
-				if r.GetState() != api.Run_STATE_QUEUED {
+				if !h.isDue(w, r) {
 					r.State, r.Question = api.Run_STATE_INTERRUPTED, nil
 				}
 			}
@@ -125,6 +125,24 @@ func (h *Host) supervise(w *workspaces.Workspace) {
 		}
 		t.supervised.Store(false)
 	}()
+}
+
+// isDue is true of a run that is a reason to start its workspace.
+func (h *Host) isDue(w *workspaces.Workspace, r *api.Run) bool {
+	return r.GetState() == api.Run_STATE_QUEUED && h.dir.Roster().MayUse(r.GetMember(), cmp.Or(h.Env(w.ID), &api.Env{}))
+}
+
+// wakeForRuns is Visit, but starts no workspace for those who have lost it: its start command would get its new owner's secrets.
+func (h *Host) wakeForRuns(w *workspaces.Workspace, use func(grpc.ClientConnInterface) error) error {
+	// This stops one that has changed hands.
+	if _, err := h.workspace(w.ID); err != nil {
+		return err
+	}
+	env, runs := cmp.Or(h.Env(w.ID), &api.Env{}), unended(w.Record().GetRuns())
+	if w.Running() == nil && !slices.ContainsFunc(runs, func(r *api.Run) bool { return h.dir.Roster().MayUse(r.GetMember(), env) }) {
+		return fault.New(fault.OutcomeUnknown, "the workspace has stopped")
+	}
+	return h.Visit(h.ctx, w.ID, use)
 }
 
 func (h *Host) followRuns(w *workspaces.Workspace, t *tending, agents api.AgentsClient) error {

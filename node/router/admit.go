@@ -60,8 +60,13 @@ func (r *Router) admit(ctx context.Context, c call, stream grpc.ServerStream) (e
 	if err != nil {
 		return err
 	}
+	// The guest fences the calls that it serves.
+	recheck := r.checkAccess
+	if c.GetRoute() == api.Route_ROUTE_HOST {
+		recheck = r.check
+	}
 	ctx, leave := r.Directory.While(caller.With(ctx, who), func() error {
-		_, err := r.checkAccess(c)
+		_, err := recheck(c)
 		return err
 	})
 	defer leave()

@@ -22,6 +22,8 @@ const (
 	// arrivalTime is how long a request waits for a secret to be sealed to a host that has only just got the workspace.
 	arrivalTime = 5 * time.Second
 	retryPause  = 2 * time.Second
+	// batchBytes of boxes fit in one entry of the log.
+	batchBytes = 48 << 10
 )
 
 // Keeper is one node's dealings with secrets.
@@ -42,7 +44,9 @@ func label(s *api.Secret) []byte {
 	return fmt.Appendf(nil, "meshd secret %q %q %q %q", s.GetId(), s.GetName(), s.GetMember(), s.GetHosts())
 }
 
+// seal makes a batch of boxes, for the first of some nodes. Run sees to the rest.
 func seal(s *api.Secret, value []byte, to []*api.Node) (boxes []*api.Secret_Box, _ error) {
+	size := 0
 	for _, node := range to {
 		key, err := hpke.DHKEM(ecdh.X25519()).NewPublicKey(node.GetSealKey())
 		if err != nil {
@@ -52,6 +56,9 @@ func seal(s *api.Secret, value []byte, to []*api.Node) (boxes []*api.Secret_Box,
 		sealed, err := hpke.Seal(key, hpke.HKDFSHA256(), hpke.AES256GCM(), label(s), value)
 		if err != nil {
 			return nil, err
+		}
+		if size += len(sealed) + len(node.GetId()); size > batchBytes {
+			break
 		}
 		boxes = append(boxes, &api.Secret_Box{Node: node.GetId(), Sealed: sealed})
 	}

@@ -44,7 +44,7 @@ func (s service) Set(ctx context.Context, r *api.SecretRequest) (*api.SecretStat
 	}
 	secret.Id = api.NewID("secret")
 	needing := s.dir.Lacking(secret)
-	if secret.Boxes, err = seal(secret, r.GetValue(), needing); err != nil {
+	if secret.Boxes, err = seal(secret, r.GetValue(), append([]*api.Node{s.dir.Self()}, needing...)); err != nil {
 		return nil, err
 	}
 	if _, err := s.dir.Propose(ctx, &api.Command{Op: &api.Command_SetSecret{SetSecret: secret}}); err != nil {

@@ -35,10 +35,16 @@ func (plain) usage(path string) (int64, error) {
 		return 0, err
 	}
 	defer root.Close()
-	return usageOf(root, map[uint64]bool{}), nil
+	return usageOf(root, map[uint64]bool{}, 0), nil
 }
 
-func usageOf(root *os.Root, linked map[uint64]bool) (total int64) {
+// Each level of a walk costs a descriptor and a path, so a disk with a deeper tree than this counts as full.
+const maxDepth, unmeasured = 1000, 1 << 50
+
+func usageOf(root *os.Root, linked map[uint64]bool, depth int) (total int64) {
+	if depth > maxDepth {
+		return unmeasured
+	}
 	// What vanishes meanwhile counts as nothing.
 	entries, _ := fs.ReadDir(root.FS(), ".")
 	for _, e := range entries {
@@ -55,8 +61,9 @@ func usageOf(root *os.Root, linked map[uint64]bool) (total int64) {
 		if !e.IsDir() {
 			continue
 		}
-		if sub, err := root.OpenRoot(e.Name()); err == nil {
-			total += usageOf(sub, linked)
+		// With the dot it fails, rather than waits, if a FIFO has taken the directory's place.
+		if sub, err := root.OpenRoot(e.Name() + "/."); err == nil {
+			total = min(total+usageOf(sub, linked, depth+1), unmeasured)
 			_ = sub.Close()
 		}
 	}

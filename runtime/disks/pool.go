@@ -28,7 +28,9 @@ const (
 	minPool  = 512 << 20
 	// hostReserve is what the pool leaves free on the host, for the node's log and everything else.
 	hostReserve = 1 << 30
-	tendPause   = 250 * time.Millisecond
+	// manifestRoom is left besides, since no workspace can be sent away without storing its manifest.
+	manifestRoom = 256 << 20
+	tendPause    = 250 * time.Millisecond
 )
 
 // pool is a btrfs file system in a file. The file is never sparse: on a full
@@ -64,7 +66,7 @@ func openPool(image, dir string, mounted bool) (*pool, error) {
 }
 
 func format(image string) error {
-	size := min(headroom+step, spare(filepath.Dir(image)))
+	size := min(headroom+step, spare(filepath.Dir(image))-manifestRoom)
 	if size < minPool {
 		return fault.New(fault.DiskFull, "%s has too little free space for workspaces", filepath.Dir(image)).
 			Fix("free 2 GiB there, or choose another --state-dir")
@@ -79,7 +81,7 @@ func format(image string) error {
 	return errors.Join(os.Rename(fresh, image), layout.SyncDir(filepath.Dir(image)))
 }
 
-// spare is how much of the host's disk the pool may still take, in whole MiB.
+// spare is how much of the host's disk may still be taken, in whole MiB.
 func spare(path string) int64 { return (free(path) - hostReserve) &^ (1<<20 - 1) }
 
 func free(path string) int64 {
@@ -120,7 +122,7 @@ func (p *pool) tend(ctx context.Context) {
 func (p *pool) fit() error {
 	s := statfs(p.dir)
 	size, available := int64(s.Blocks)*s.Bsize, int64(s.Bavail)*s.Bsize
-	switch room := spare(p.image); {
+	switch room := spare(p.image) - manifestRoom; {
 	case available < headroom && room >= step/16:
 		size += min(2*step, room)
 		if err := errors.Join(allocate(p.image, size), p.rescan()); err != nil {

@@ -5,7 +5,6 @@ package disks
 import (
 	"cmp"
 	"errors"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"strings"
@@ -70,10 +69,22 @@ func (s *Store) personal(id string, visit func(root *os.Root, path string) error
 		return err
 	}
 	defer root.Close()
-	paths, _ := fs.Glob(root.FS(), layout.Runs[1:]+"/*")
-	for _, name := range layout.Logins {
-		inHomes, _ := fs.Glob(root.FS(), "home/*/"+name)
-		paths = append(append(paths, inHomes...), "root/"+name)
+	// Opening a FIFO in any other way would wait for ever.
+	inside := func(path string) (paths []string) {
+		if dir, err := root.OpenFile(path, os.O_RDONLY|unix.O_DIRECTORY, 0); err == nil {
+			defer dir.Close()
+			names, _ := dir.Readdirnames(-1)
+			for _, name := range names {
+				paths = append(paths, path+"/"+name)
+			}
+		}
+		return paths
+	}
+	paths := inside(layout.Runs[1:])
+	for _, home := range append(inside("home"), "root") {
+		for _, name := range layout.Logins {
+			paths = append(paths, home+"/"+name)
+		}
 	}
 	for _, path := range paths {
 		if info, missing := root.Lstat(path); missing == nil && info.Mode().IsRegular() {
@@ -96,7 +107,7 @@ func (s *Store) RemovePersonal(id string) error {
 	return s.Flush()
 }
 
-// CopyPersonal puts one disk's into another, where that has their directories.
+// CopyPersonal puts one disk's into another.
 func (s *Store) CopyPersonal(from, to string) error {
 	const largest = 64 << 20
 	target, err := os.OpenRoot(s.Upper(to))
@@ -104,12 +115,10 @@ func (s *Store) CopyPersonal(from, to string) error {
 		return err
 	}
 	defer target.Close()
-	if target.Mkdir(layout.Runs[1:], 0o700) == nil {
-		_ = target.Lchown(layout.Runs[1:], layout.FirstID, layout.FirstID)
-	}
 	return s.personal(from, func(root *os.Root, path string) error {
 		if info, err := root.Lstat(path); err == nil && info.Size() <= largest {
 			data, _ := root.ReadFile(path)
+			copyDirs(root, target, filepath.Dir(path))
 			if f, err := target.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600); err == nil {
 				_, err = f.Write(data)
 				stat := info.Sys().(*syscall.Stat_t)
@@ -118,6 +127,18 @@ func (s *Store) CopyPersonal(from, to string) error {
 		}
 		return nil
 	})
+}
+
+// copyDirs makes those of a path's directories that are missing, as far as it can.
+func copyDirs(from, to *os.Root, path string) {
+	if path == "." {
+		return
+	}
+	copyDirs(from, to, filepath.Dir(path))
+	if info, err := from.Stat(path); err == nil && to.Mkdir(path, info.Mode().Perm()) == nil {
+		stat := info.Sys().(*syscall.Stat_t)
+		_ = to.Lchown(path, int(stat.Uid), int(stat.Gid))
+	}
 }
 
 // Fits fails unless the host can spare so many more bytes beyond its node's reserve.
@@ -138,9 +159,12 @@ func (s *Store) pooled() int64 {
 
 var errNoRoom = fault.New(fault.DiskFull, "the host's disk has no room for it").Fix("free some with `meshctl env delete --purge`, or drop checkpoints")
 
+// FitsOutside reports whether the host can spare so many bytes outside the pool.
+func (s *Store) FitsOutside(bytes int64) bool { return bytes < spare(filepath.Dir(s.root)) }
+
 // Room fails when the host has only its node's reserve left outside the pool.
 func (s *Store) Room() error {
-	if spare(filepath.Dir(s.root)) <= 0 {
+	if !s.FitsOutside(0) {
 		return errNoRoom
 	}
 	return nil

@@ -170,7 +170,11 @@ func (g *Gateway) acceptUDP(request *udp.ForwarderRequest) (handled bool) {
 		if out, err := g.connect(ctx, f, "udp", t); err == nil {
 			idle := time.AfterFunc(udpIdle, f.end)
 			defer idle.Stop()
-			go relay(conn, out, idle)
+			go func() {
+				// After a refusal no reply would be passed on. The next datagram begins a new flow.
+				defer f.end()
+				relay(conn, out, idle)
+			}()
 			relay(out, conn, idle)
 		}
 	}()

@@ -81,7 +81,7 @@ func (m Manifest) Store(v *vault.Vault) (root []byte, err error) {
 	return h[:], err
 }
 
-var errTooMany = fault.New(fault.TooLarge, "a checkpoint can have %d files, %d directories deep", maxEntries, maxDepth).Fix("delete some")
+var errTooMany = fault.New(fault.TooLarge, "a checkpoint can have %d files, %d directories deep, with %d MiB of paths and hashes", maxEntries, maxDepth, maxManifest/2>>20).Fix("delete some")
 
 // Parts lists the chunks that the manifest itself is in.
 func Parts(v *vault.Vault, root []byte) (parts []vault.Hash, _ error) {
@@ -175,6 +175,17 @@ func (m Manifest) Chunks(visit func(h vault.Hash, e *api.TreeEntry, offset, size
 // Size is how many bytes the files hold, holes aside.
 func (m Manifest) Size() (total int64) {
 	m.Chunks(func(_ vault.Hash, _ *api.TreeEntry, _, size int64) { total += size })
+	return total
+}
+
+// Length is Size with the holes, or a good deal more than any disk holds.
+func (m Manifest) Length() (total int64) {
+	const most = 1 << 60
+	for _, e := range m {
+		for _, x := range e.GetExtents() {
+			total = min(total+min(x.GetSize(), most), most)
+		}
+	}
 	return total
 }
 

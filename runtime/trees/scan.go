@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/meshd-project/meshd/mesh/api"
 	"github.com/meshd-project/meshd/runtime/layout"
@@ -39,6 +40,8 @@ type Scan struct {
 	links  map[uint64][]byte
 	buffer []byte
 	found  Manifest
+	// size is about how many bytes that takes.
+	size int
 }
 
 // Run returns the manifest of a directory.
@@ -81,7 +84,7 @@ func vanished(err error) bool {
 }
 
 func (s *Scan) entry(parent int, name string, path []byte, depth int) error {
-	if depth > maxDepth || len(s.found) >= maxEntries {
+	if depth > maxDepth || len(s.found) >= maxEntries || s.size > maxManifest/2 {
 		return errTooMany
 	}
 	var stat unix.Stat_t
@@ -126,11 +129,13 @@ func (s *Scan) describe(parent int, name string, stat *unix.Stat_t, e *api.TreeE
 	if err != nil {
 		return err
 	}
-	if s.found = append(s.found, e); stat.Nlink > 1 && s.links[stat.Ino] == nil && e.GetKind() != api.TreeEntry_KIND_WHITEOUT {
+	if s.add(e); stat.Nlink > 1 && s.links[stat.Ino] == nil && e.GetKind() != api.TreeEntry_KIND_WHITEOUT {
 		s.links[stat.Ino] = e.GetPath()
 	}
 	return nil
 }
+
+func (s *Scan) add(e *api.TreeEntry) { s.found, s.size = append(s.found, e), s.size+proto.Size(e) }
 
 func (s *Scan) unchanged(e *api.TreeEntry) bool {
 	before := s.before[string(e.GetPath())]
@@ -153,7 +158,8 @@ func (s *Scan) directory(parent int, name string, e *api.TreeEntry, depth int) e
 	if err := cmp.Or(err, readAttributes(fd, e)); err != nil {
 		return err
 	}
-	e.Kind, s.found = api.TreeEntry_KIND_DIRECTORY, append(s.found, e)
+	e.Kind = api.TreeEntry_KIND_DIRECTORY
+	s.add(e)
 	slices.Sort(names)
 	for _, name := range names {
 		path := []byte(name)

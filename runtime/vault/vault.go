@@ -22,6 +22,7 @@ import (
 	"github.com/klauspost/compress/zstd"
 
 	"github.com/meshd-project/meshd/mesh/api/fault"
+	"github.com/meshd-project/meshd/runtime/layout"
 )
 
 const (
@@ -219,11 +220,7 @@ func (v *Vault) Flush() error {
 		return err
 	}
 	p.path += packSuffix
-	dir, err := os.Open(v.dir)
-	if err != nil {
-		return err
-	}
-	return errors.Join(dir.Sync(), dir.Close())
+	return layout.SyncDir(v.dir)
 }
 
 // Close flushes, so that what an interrupted transfer has brought serves the next.

@@ -86,7 +86,9 @@ func (w *Workspace) add(c *api.Checkpoint, rename bool) error {
 	}
 	return w.saveCheckpoints(func(r *api.HostedEnv) []*api.Checkpoint {
 		all := append(r.GetCheckpoints(), c)
-		slices.SortStableFunc(all, func(a, b *api.Checkpoint) int { return a.GetTakenAt().AsTime().Compare(b.GetTakenAt().AsTime()) })
+		slices.SortStableFunc(all, func(a, b *api.Checkpoint) int {
+			return cmp.Or(cmp.Compare(a.GetEpoch(), b.GetEpoch()), a.GetTakenAt().AsTime().Compare(b.GetTakenAt().AsTime()))
+		})
 		// A copy has just those that it was told to keep.
 		if r.GetCopy() {
 			return all
@@ -129,6 +131,10 @@ func (w *Workspace) Restore(ctx context.Context, name, member string) (undo *api
 		return nil, err
 	}
 	defer reopen()
+	// The lease may have passed on meanwhile. From here the next holder's calls wait.
+	if ctx.Err() != nil {
+		return nil, context.Cause(ctx)
+	}
 	ctx = context.WithoutCancel(ctx)
 	undo = &api.Checkpoint{Name: "before-restore-", Kind: api.Checkpoint_KIND_UNDO, Member: member}
 	if err := w.Stop(ctx); err != nil {
@@ -139,6 +145,9 @@ func (w *Workspace) Restore(ctx context.Context, name, member string) (undo *api
 	}
 	return undo, w.paused(ctx, func(disk string) error {
 		warn("keep agents' logins and runs through a restore", errors.Join(w.m.Disks.CopyPersonal(disk, scratch), w.m.Disks.Flush()))
+		// The newest checkpoint is no longer the present, so another is due.
+		w.touch()
+		warn("store when a workspace was last active", w.save(func(*api.HostedEnv) {}))
 		return w.m.Disks.Install(scratch, disk)
 	})
 }

@@ -33,13 +33,16 @@ func (w *Workspace) wakeOnce() *waking {
 	w.m.background.Go(func() {
 		defer close(attempt.done)
 		defer cancel()
-		w.changing.Lock()
-		defer w.changing.Unlock()
-		attempt.err = w.wake(ctx, func(line string) {
+		err := w.fetchImage(ctx, func(line string) {
 			w.mu.Lock()
 			defer w.mu.Unlock()
 			attempt.progress = line
 		})
+		w.changing.Lock()
+		defer w.changing.Unlock()
+		if attempt.err = err; err == nil {
+			attempt.err = w.wake(ctx)
+		}
 		w.mu.Lock()
 		defer w.mu.Unlock()
 		w.waking, w.failure = nil, attempt.err
@@ -57,7 +60,16 @@ func (w *Workspace) wakeOnce() *waking {
 	return attempt
 }
 
-func (w *Workspace) wake(ctx context.Context, progress func(string)) error {
+// fetchImage precedes a first start. It can take any time, so nothing else has to wait for it.
+func (w *Workspace) fetchImage(ctx context.Context, progress func(string)) error {
+	record := w.Record()
+	if record.GetImageDigest() != "" || record.GetCopy() || record.GetEnv().GetDeletedAt() != nil {
+		return nil
+	}
+	return w.m.Images.Ensure(ctx, record.GetEnv().GetImage(), w.login, progress)
+}
+
+func (w *Workspace) wake(ctx context.Context) error {
 	w.mu.Lock()
 	record, b, config, gone := w.record, w.boot, w.guestConfig(), w.purged || w.record.GetEnv().GetDeletedAt() != nil
 	w.mu.Unlock()
@@ -74,7 +86,7 @@ func (w *Workspace) wake(ctx context.Context, progress func(string)) error {
 	}
 	if b == nil || !b.Alive() {
 		var err error
-		if b, err = w.start(ctx, progress); err != nil {
+		if b, err = w.start(ctx); err != nil {
 			return err
 		}
 	}
@@ -97,18 +109,14 @@ func (w *Workspace) wake(ctx context.Context, progress func(string)) error {
 	return nil
 }
 
-func (w *Workspace) start(ctx context.Context, progress func(string)) (*boot, error) {
+func (w *Workspace) start(ctx context.Context) (*boot, error) {
 	if err := w.halt(ctx); err != nil {
 		return nil, err
 	}
 	record := w.Record()
 	if record.GetImageDigest() == "" {
-		image := record.GetEnv().GetImage()
-		if err := w.m.Images.Ensure(ctx, image, w.login, progress); err != nil {
-			return nil, err
-		}
 		w.m.spares.want()
-		digest, err := w.m.prepareDisk(ctx, record.GetDisk(), image)
+		digest, err := w.m.prepareDisk(ctx, record.GetDisk(), record.GetEnv().GetImage())
 		if err == nil {
 			err = w.save(func(r *api.HostedEnv) { r.ImageDigest = digest })
 		}
@@ -210,7 +218,7 @@ func (w *Workspace) Tend(ctx context.Context, idle time.Duration) error {
 	return w.freeze(ctx, func() bool { return w.calls == 0 && w.active.Equal(since) })
 }
 
-// interrupt takes changing, first ending a start that may be waiting for an image.
+// interrupt takes changing, first ending a start that is under way.
 func (w *Workspace) interrupt() {
 	w.mu.Lock()
 	if w.waking != nil {

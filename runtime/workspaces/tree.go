@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"time"
 
+	"github.com/dustin/go-humanize"
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
@@ -89,7 +90,7 @@ func (w *Workspace) snapshot(ctx context.Context, to string, whole bool) error {
 // capture fills in a checkpoint of the workspace as it is now.
 func (w *Workspace) capture(ctx context.Context, v *vault.Vault, c *api.Checkpoint, whole bool) error {
 	c.Id, c.TakenAt, c.Snapshot = api.NewID("point"), timestamppb.Now(), w.m.Disks.CanSnapshot()
-	if c.GetSnapshot() {
+	if c.Epoch = w.Record().GetEnv().GetEpoch(); c.GetSnapshot() {
 		return w.snapshot(ctx, w.snapshotID(c), whole)
 	}
 	// A first pass stores nearly everything while the workspace runs, and the pause is for what has changed since.
@@ -222,8 +223,10 @@ func (m *Manager) apply(ctx context.Context, disk string, before, tree trees.Man
 // Export writes a checkpoint or, with no name, the present as an image archive.
 func (w *Workspace) Export(ctx context.Context, name string, to io.Writer) error {
 	return w.Read(ctx, name, false, func(t *Tree) error {
-		if err := w.m.Disks.Fits(t.Manifest.Size()); err != nil {
-			return err
+		// The layer passes through the image store, which is outside the pool.
+		if size := t.Manifest.Length(); !w.m.Disks.FitsOutside(size) {
+			return fault.New(fault.DiskFull, "the host's disk has no room for an image of %s, in which holes in files are zeros", humanize.IBytes(uint64(size))).
+				Fix("delete large or sparse files from the workspace, or free space on the host")
 		}
 		env := w.Record().GetEnv()
 		return w.m.Images.Export(ctx, to, w.Record().GetDisk(), env.GetName(), func(layer io.Writer) error { return trees.WriteLayer(layer, t.Manifest, t.Files) })

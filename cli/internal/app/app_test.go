@@ -33,3 +33,21 @@ func TestCompletion(t *testing.T) {
 		assert.Equal(t, want, strings.Join(complete(root, words[:len(words)-1], words[len(words)-1]), " "), typed)
 	}
 }
+
+func TestAmbiguousAndEmptyArgumentsAreRefused(t *testing.T) {
+	flags := []cli.Flag{Toggle("no-stdin", "", "n"), &cli.StringFlag{Name: "env", Aliases: []string{"e"}}, &cli.StringFlag{Name: "description"}}
+	root := &Command{Name: "ctl", Sub: []*Command{
+		{Name: "exec", Args: remoteCommand, Flags: flags}, {Name: "stop", Args: "[ENV]", Flags: flags}, {Name: "edit", Args: "PATH NEW-TEXT"},
+	}}
+	for typed, refusal := range map[string]string{
+		"exec,make,-n,install": "quote the command", "exec,rsync,a,b,-n": "quote the command", "exec,git,checkout,--,f": "quote the command", "exec,df,-h": "no flag",
+		"exec,-e,,true": "-e is empty", "stop,": "ENV is empty", "stop,--,": "ENV is empty", "edit,,new": "PATH is empty", "exec,": "COMMAND is empty",
+		"exec,-n,ls,src": "", "exec,make -n,-e,api": "", "exec,--,grep,-n,,f": "", "edit,f,": "", "stop,--description=": "", "exec,-h": "",
+	} {
+		if err := parse(root, strings.Split(typed, ",")).err; refusal == "" {
+			assert.NoError(t, err, typed)
+		} else {
+			assert.ErrorContains(t, err, refusal, typed)
+		}
+	}
+}

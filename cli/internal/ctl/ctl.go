@@ -59,9 +59,7 @@ func text(name, usage string, aliases ...string) cli.Flag {
 	return &cli.StringFlag{Name: name, Usage: usage, Aliases: aliases}
 }
 
-func toggle(name, usage string, aliases ...string) cli.Flag {
-	return &cli.BoolFlag{Name: name, Usage: usage, Aliases: aliases, DisableDefaultText: true}
-}
+var toggle = app.Toggle
 
 func duration(name, usage, otherwise string) cli.Flag {
 	return &cli.DurationFlag{Name: name, Usage: usage, DefaultText: otherwise}

@@ -228,9 +228,6 @@ func editEnv(c *call, w *client.Workspace) (*api.EnvStatus, error) {
 }
 
 func deleteEnv(c *call) (result, error) {
-	if c.Arg(0) == "" {
-		return result{}, fault.New(fault.Usage, "the workspace's name is empty")
-	}
 	s, err := c.named().Envs.Delete(c.Ctx(), &api.DeleteRequest{Purge: c.Bool("purge")})
 	v := viewEnv(s)
 	if v.Detail != "" {

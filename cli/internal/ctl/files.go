@@ -12,9 +12,9 @@ import (
 	"time"
 
 	"github.com/schollz/progressbar/v3"
-	"golang.org/x/term"
 
 	"github.com/meshd-project/meshd/cli/internal/app"
+	"github.com/meshd-project/meshd/cli/internal/userfile"
 	"github.com/meshd-project/meshd/mesh/api"
 	"github.com/meshd-project/meshd/mesh/api/fault"
 	"github.com/meshd-project/meshd/mesh/client"
@@ -42,7 +42,7 @@ func fileCommands() []*command {
 				}),
 			},
 			{
-				Name: "put", Args: "LOCAL [REMOTE]", Usage: "upload a file, into the user's home by default", Example: "meshctl file put data.csv in/ --create-dirs", Flags: copying(),
+				Name: "put", Args: "LOCAL [REMOTE]", Usage: "upload a file, by default into the project's directory, else the user's home", Example: "meshctl file put data.csv in/ --create-dirs", Flags: copying(),
 				Run: online(func(c *call) (result, error) { return c.copy(place{nil, c.Arg(0)}, place{c.inside(), c.Arg(1)}) }),
 			},
 			{
@@ -102,6 +102,8 @@ func openLocal(path string) (*os.Root, string, error) {
 		if resolved, err := filepath.EvalSymlinks(dir); err == nil {
 			abs = filepath.Join(resolved, name)
 			break
+		} else if filepath.Dir(dir) == dir {
+			return nil, "", err
 		}
 		dir, name = filepath.Dir(dir), filepath.Join(filepath.Base(dir), name)
 	}
@@ -143,6 +145,11 @@ func (c *call) copy(from, to place) (result, error) {
 	if from.workspace == nil && to.workspace == nil {
 		return result{}, fault.New(fault.Usage, "neither side is in a workspace").Fix("write one as ENV:PATH, or :PATH for the selected workspace")
 	}
+	if to.workspace == nil {
+		if err := userfile.CheckKind(to.path, fs.ModeDir); err != nil {
+			return result{}, err
+		}
+	}
 	source, closeSource, err := c.open(from)
 	if err != nil {
 		return result{}, err
@@ -177,7 +184,7 @@ func (c *call) copy(from, to place) (result, error) {
 
 // newBar shows progress if stderr is a terminal. A negative total is unknown.
 func newBar(total int64) *progressbar.ProgressBar {
-	if !term.IsTerminal(int(os.Stderr.Fd())) || total == 0 {
+	if !app.IsTerminal(os.Stderr) || total == 0 {
 		return progressbar.NewOptions64(-1, progressbar.OptionSetWriter(io.Discard), progressbar.OptionSetVisibility(false))
 	}
 	return progressbar.NewOptions64(total, progressbar.OptionSetWriter(os.Stderr), progressbar.OptionShowBytes(true), progressbar.OptionShowCount(),
@@ -196,6 +203,7 @@ func viewWritten(w *api.Written) writtenView {
 }
 
 func readFile(c *call) (result, error) {
+	c.shield()
 	content, err := c.inside().Files.Read(c.Ctx(), &api.ReadFileRequest{Path: c.Arg(0), FirstLine: uint64(c.Uint("from")), Lines: uint64(c.Uint("lines"))})
 	switch shown := uint(strings.Count(string(content.GetData()), "\n")); {
 	case err != nil:

@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/urfave/cli/v2"
-	"golang.org/x/term"
 
 	"github.com/meshd-project/meshd/cli/internal/app"
 	"github.com/meshd-project/meshd/cli/internal/userfile"
@@ -129,7 +128,7 @@ func forkEnv(c *call) (result, error) {
 func exportEnv(c *call) (result, error) {
 	ctx, stop := c.interruptible()
 	defer stop()
-	if path := c.Arg(1); path == "-" && (c.Format() != app.Text || term.IsTerminal(int(os.Stdout.Fd()))) {
+	if path := c.Arg(1); path == "-" && (c.Format() != app.Text || app.IsTerminal(os.Stdout)) {
 		return result{}, fault.New(fault.Usage, "an archive cannot go to a terminal, or into JSON").Fix("name a file, or pipe it")
 	} else if path == "-" {
 		return result{}, c.named().Export(ctx, c.String("checkpoint"), c.Stdout)

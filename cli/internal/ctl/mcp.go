@@ -74,7 +74,7 @@ func readToken(file string) string {
 }
 
 type endpointView struct {
-	URL       string
+	URL       string `json:"Url"`
 	TokenFile string `json:",omitempty"`
 }
 

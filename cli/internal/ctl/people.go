@@ -135,9 +135,6 @@ func listTeams(c *call) (result, error) {
 
 func changeTeam(action api.TeamChange_Action, done string) func(*app.Call) (result, error) {
 	return online(func(c *call) (result, error) {
-		if c.NArg() == 2 && c.Arg(1) == "" {
-			return result{}, fault.New(fault.Usage, "the member's name is empty")
-		}
 		t, err := c.client.Mesh.ChangeTeam(c.Ctx(), &api.TeamChange{Team: c.Arg(0), Action: action, Member: c.Arg(1)})
 		if action == api.TeamChange_ACTION_REMOVE {
 			return app.Say(viewTeam(t), done, c.Arg(1)+when(c.Arg(1) != "", " from ")+"team", c.Arg(0)), err

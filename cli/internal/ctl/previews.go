@@ -48,8 +48,10 @@ func parsePort(text string) (uint32, error) {
 }
 
 type previewView struct {
-	Port                                uint32
-	URL, LocalURL, To, Domain, Audience string
+	Port                 uint32
+	URL                  string `json:"Url"`
+	LocalURL             string `json:"LocalUrl"`
+	To, Domain, Audience string
 }
 
 func viewPreview(s *api.PreviewStatus) previewView {

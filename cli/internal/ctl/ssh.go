@@ -47,19 +47,19 @@ func selfCommand(c *app.Call, name string) ([]string, error) {
 	return []string{self, name, "--state-dir", dir}, err
 }
 
-func writeSSHSettings(c *app.Call) (setup sshd.Setup, path string, err error) {
+func writeSSHSettings(c *app.Call, included bool) (setup sshd.Setup, path string, err error) {
 	proxy, err := selfCommand(c, "ssh-proxy")
 	if err != nil {
 		return setup, "", err
 	}
 	if setup, err = sshd.OpenSetup(); err == nil {
-		path, err = setup.Write(proxy)
+		path, err = setup.Write(proxy, included)
 	}
 	return setup, path, err
 }
 
 func configureSSH(c *app.Call) (result, error) {
-	setup, _, err := writeSSHSettings(c)
+	setup, _, err := writeSSHSettings(c, true)
 	if err == nil {
 		err = setup.Include(!c.Bool("remove"))
 	}
@@ -75,7 +75,7 @@ func runSSH(c *call) (result, error) {
 	if err != nil {
 		return result{}, err
 	}
-	_, settings, err := writeSSHSettings(c.Call)
+	_, settings, err := writeSSHSettings(c.Call, false)
 	if err != nil {
 		return result{}, err
 	}

@@ -8,9 +8,6 @@ import (
 	"strconv"
 	"time"
 
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
-
 	"github.com/meshd-project/meshd/cli/internal/app"
 	"github.com/meshd-project/meshd/mesh/api"
 	"github.com/meshd-project/meshd/mesh/api/fault"
@@ -45,6 +42,7 @@ func listTasks(c *call) (result, error) {
 }
 
 func taskOutput(c *call) (result, error) {
+	c.shield()
 	w, p := c.inside(), c.newPrinter()
 	read := w.SoFar
 	if c.Bool("follow") {
@@ -72,7 +70,7 @@ func (c *call) source() (string, error) {
 		}
 		defer file.Close()
 	}
-	data, err := io.ReadAll(io.LimitReader(transform.NewReader(file, unicode.BOMOverride(transform.Nop)), api.MaxCommand+1))
+	data, err := io.ReadAll(io.LimitReader(app.TextOf(file), api.MaxCommand+1))
 	return string(data), err
 }
 
@@ -81,6 +79,7 @@ func runCode(c *call) (result, error) {
 	if err != nil {
 		return result{}, err
 	}
+	c.shield()
 	r := c.startRequest()
 	r.Code = &api.Code{Language: c.String("language"), Source: source, Fresh: c.Bool("reset")}
 	res, err := c.attend(c.inside(), r, nil)

@@ -110,7 +110,7 @@ func (k keyboard) Read(buffer []byte) (int, error) {
 }
 
 func connect(c *call) (result, error) {
-	if !term.IsTerminal(int(os.Stdin.Fd())) || c.Format() != app.Text {
+	if !app.IsTerminal(os.Stdin) || c.Format() != app.Text {
 		return result{}, fault.New(fault.Usage, "connect needs a terminal").Fix("in a script, use `meshctl exec`")
 	}
 	w, task := c.inside(), c.String("session")
@@ -180,7 +180,7 @@ func watch(c *call) (result, error) {
 	} else {
 		err = w.Watch(ctx, view)
 	}
-	if term.IsTerminal(int(os.Stdout.Fd())) {
+	if app.IsTerminal(os.Stdout) {
 		view.restore()
 	}
 	if ctx.Err() != nil {

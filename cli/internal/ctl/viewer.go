@@ -3,9 +3,13 @@ package ctl
 import (
 	"bytes"
 	"io"
+	"os"
 	"strings"
 	"time"
+	"unicode"
+	"unicode/utf8"
 
+	"github.com/meshd-project/meshd/cli/internal/app"
 	"github.com/meshd-project/meshd/mesh/api"
 	"github.com/meshd-project/meshd/mesh/client"
 )
@@ -32,6 +36,16 @@ type viewer struct {
 	// typing is how many more keys of a command are to be shown one by one.
 	typing    int
 	altScreen bool
+}
+
+// shield passes through a viewer what a command prints on a terminal. A pipe or a file gets the exact bytes.
+func (c *call) shield() {
+	if app.IsTerminal(os.Stdout) {
+		c.Stdout = &viewer{out: c.Stdout, readOnly: true}
+	}
+	if app.IsTerminal(os.Stderr) {
+		c.Stderr = &viewer{out: c.Stderr, readOnly: true}
+	}
 }
 
 func (v *viewer) Write(data []byte) (int, error) {
@@ -114,10 +128,13 @@ func (v *viewer) keep(sequence string) bool {
 	case strings.IndexByte("]PX^_", sequence[1]) >= 0:
 		// Links and, for someone who types there, the window's title.
 		title := strings.HasPrefix(sequence, "\x1b]0;") || strings.HasPrefix(sequence, "\x1b]2;")
-		body := strings.TrimSuffix(sequence[1:], "\x1b\\")
-		return (strings.HasPrefix(sequence, "\x1b]8;") || title && !v.readOnly) && !strings.ContainsAny(body, "\x1b\x18\x1a\u009c")
+		body := strings.TrimSuffix(strings.TrimSuffix(sequence[1:], "\a"), "\x1b\\")
+		return (strings.HasPrefix(sequence, "\x1b]8;") || title && !v.readOnly) && utf8.ValidString(body) && !strings.ContainsFunc(body, unicode.IsControl)
 	case sequence[1] != '[':
 		return final != 'Z'
+	case len(sequence) == 2 || final < 0x40:
+		// It was broken off, and what follows would complete it.
+		return false
 	case strings.IndexByte("cntxyiuvw|", final) >= 0 && sequence != "\x1b[u", strings.HasSuffix(sequence, "$p"), strings.HasPrefix(sequence, "\x1b[>") && final == 'q',
 		strings.HasPrefix(sequence, "\x1b[?") && (final == 'S' || final == 'm'):
 		return false

@@ -14,6 +14,7 @@ func TestAViewerPassesOnlyWhatDraws(t *testing.T) {
 	for _, dropped := range []string{
 		"\x1b[6n", "\x1b[c", "\x1b[>0c", "\x1b[?2026$p", "\x1b[21t", "\x1b[>q", "\x1b[?u", "\x1bZ", "\x05", "\u009b",
 		"\x1b]11;?\a", "\x1b]52;c;aGk=\x1b\\", "\x1bP+q544e\x1b\\", "\x1b]0;title\a", "\x1b[?1000h", "\x1b]8;;\x18\x1b]52;c;aGk=\a",
+		"\x1b[6\x05", "\x1b[\x05", "\x1b]8;;\u009d52;c;aGk=\a", "\x1b]8;;\x9d52;c;aGk=\a",
 	} {
 		for size := 1; size < 9; size++ {
 			var shown strings.Builder

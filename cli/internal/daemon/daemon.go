@@ -18,9 +18,7 @@ const (
 	authKeyVar = "TS_AUTHKEY"
 )
 
-func toggle(name, usage string, aliases ...string) cli.Flag {
-	return &cli.BoolFlag{Name: name, Usage: usage, Aliases: aliases, DisableDefaultText: true}
-}
+var toggle = app.Toggle
 
 func startFlags() []cli.Flag {
 	text := func(name, variable, usage string) cli.Flag {

@@ -116,9 +116,21 @@ func logWriter(dir statedir.Dir, background bool) io.Writer {
 	if !background {
 		return os.Stderr
 	}
-	// Panics, and containerd, write to stderr itself.
-	if f, err := os.OpenFile(dir.Join(logFile), os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o600); err == nil {
+	log := rotating{&lumberjack.Logger{Filename: dir.Join(logFile), MaxSize: logMiB, MaxBackups: 2}}
+	log.takeStderr()
+	return log
+}
+
+// rotating keeps stderr, where panics and containerd write, on whichever file is the log.
+type rotating struct{ *lumberjack.Logger }
+
+func (r rotating) Write(line []byte) (int, error) {
+	defer r.takeStderr()
+	return r.Logger.Write(line)
+}
+
+func (r rotating) takeStderr() {
+	if f, err := os.OpenFile(r.Filename, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o600); err == nil {
 		_ = errors.Join(redirectStderr(f), f.Close())
 	}
-	return &lumberjack.Logger{Filename: dir.Join(logFile), MaxSize: logMiB, MaxBackups: 2}
 }

@@ -60,8 +60,8 @@ func offline(c *app.Call, f func(statedir.Dir) error) (stopped, error) {
 	if err != nil {
 		return stopped{}, err
 	}
-	if f != nil && !statedir.Privileged() && rootsNode(c, dir) {
-		return stopped{}, fault.New(fault.NotAllowed, "the node belongs to root").Fix("run this with sudo")
+	if f != nil && rootsNode(c, dir) {
+		return stopped{}, errRoots
 	}
 	result, err := shutdown(c)
 	if _, missing := os.Stat(dir.Join("lock")); err != nil || missing != nil {
@@ -82,12 +82,14 @@ func offline(c *app.Call, f func(statedir.Dir) error) (stopped, error) {
 	return result, err
 }
 
+var errRoots = fault.New(fault.NotAllowed, "the node belongs to root").Fix("run this with sudo")
+
 // rootsNode reports whether the only node in sight of this user is the machine's.
 func rootsNode(c *app.Call, dir statedir.Dir) bool {
 	sockets, _ := statedir.Sockets(c.StateDir())
 	_, own := os.Stat(dir.Join("lock"))
 	_, system := os.Stat(sockets[len(sockets)-1])
-	return own != nil && (system == nil || errors.Is(own, os.ErrPermission))
+	return !statedir.Privileged() && own != nil && (system == nil || errors.Is(own, os.ErrPermission))
 }
 
 func down(c *app.Call) (app.Result, error) {
@@ -108,8 +110,8 @@ func leave(c *app.Call) (app.Result, error) {
 	if err != nil {
 		return app.Result{}, err
 	}
-	if !statedir.Privileged() && rootsNode(c, dir) {
-		return app.Result{}, fault.New(fault.NotAllowed, "the node belongs to root").Fix("run this with sudo")
+	if rootsNode(c, dir) {
+		return app.Result{}, errRoots
 	}
 	local := client.At(dir.Socket())
 	defer local.Close()

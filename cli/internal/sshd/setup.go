@@ -3,6 +3,7 @@ package sshd
 import (
 	"bytes"
 	"crypto/ed25519"
+	"crypto/sha256"
 	"encoding/pem"
 	"errors"
 	"fmt"
@@ -55,8 +56,9 @@ func (s Setup) HostKey() (ssh.Signer, error) {
 // quoted is a path as ssh's config takes it.
 func quoted(path string) string { return `"` + filepath.ToSlash(path) + `"` }
 
-// Write stores the settings that lead NAME.mesh to a command, and returns their file.
-func (s Setup) Write(proxy []string) (string, error) {
+// Write stores the settings that lead NAME.mesh to a command, and returns their file. Unless
+// they are the ones for Include, they get a file of their own, and change where no other ssh goes.
+func (s Setup) Write(proxy []string, included bool) (string, error) {
 	key, err := s.HostKey()
 	if err != nil {
 		return "", err
@@ -78,9 +80,13 @@ Host *%s "!*'*"
   CheckHostIP no
   Compression no
 `, Suffix, literal(command), host, OwnUser, literal(quoted(s.own("known_hosts"))))
-	return s.own("config"), errors.Join(
+	path := s.own("config")
+	if !included {
+		path += fmt.Sprintf("-%.6x", sha256.Sum256([]byte(command)))
+	}
+	return path, errors.Join(
 		userfile.Write(s.own("known_hosts"), append([]byte("meshd "), ssh.MarshalAuthorizedKey(key.PublicKey())...)),
-		userfile.Write(s.own("config"), []byte(settings)))
+		userfile.Write(path, []byte(settings)))
 }
 
 // Include makes the user's config read those settings, or no longer. The line goes first, since ssh takes the first value that it finds.

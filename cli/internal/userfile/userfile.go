@@ -7,6 +7,8 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+
+	"github.com/meshd-project/meshd/mesh/api/fault"
 )
 
 // Read returns a file's content, which is empty if there is no file.
@@ -29,8 +31,19 @@ func Write(path string, data []byte) error {
 	})
 }
 
+// CheckKind refuses a destination that is there and is neither a file nor of one more kind. A device or a pipe would be replaced, not written to.
+func CheckKind(path string, allowed fs.FileMode) error {
+	if info, err := os.Stat(path); err == nil && info.Mode().Type()&^allowed != 0 {
+		return fault.New(fault.Invalid, "%s is not a regular file", path).Fix("give the name of a file")
+	}
+	return nil
+}
+
 // Replace is Write for content that comes as a stream, into a directory that exists.
 func Replace(path string, fill func(io.Writer) error) error {
+	if err := CheckKind(path, 0); err != nil {
+		return err
+	}
 	const maxLinks = 40
 	for range maxLinks {
 		target, err := os.Readlink(path)

@@ -171,6 +171,8 @@ func (r *run) converse(w *worker, prompt string) (text string, err error) {
 	defer cancel()
 	defer context.AfterFunc(r.ctx, func() {
 		time.AfterFunc(interruptTime, cancel)
+		// An agent that reads nothing must not hold up its own end.
+		_ = w.process.Stdin.SetWriteDeadline(time.Now().Add(interruptTime))
 		w.Interrupt(ctx)
 	})()
 	for prompt != "" {

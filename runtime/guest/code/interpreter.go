@@ -47,7 +47,7 @@ type interpreter struct {
 
 // Run is one piece of code, waiting for its turn or running.
 type Run struct {
-	sinks  [2]func([]byte)
+	sinks  [2]output.Sink
 	cancel context.CancelFunc
 	done   chan struct{}
 	result *api.CodeResult
@@ -58,7 +58,7 @@ type Run struct {
 }
 
 // Run queues code for the language's interpreter, which starts as c says if it is not running.
-func (all *Interpreters) Run(l *Language, code *api.Code, c proc.Command, stdout, stderr func([]byte)) (*Run, error) {
+func (all *Interpreters) Run(l *Language, code *api.Code, c proc.Command, stdout, stderr output.Sink) (*Run, error) {
 	argv, err := l.command(c)
 	if err != nil {
 		return nil, err
@@ -71,7 +71,7 @@ func (all *Interpreters) Run(l *Language, code *api.Code, c proc.Command, stdout
 	turn := entry.(slot)
 
 	ctx, cancel := context.WithCancel(context.Background())
-	r := &Run{sinks: [2]func([]byte){stdout, stderr}, cancel: cancel, done: make(chan struct{}), status: 1}
+	r := &Run{sinks: [2]output.Sink{stdout, stderr}, cancel: cancel, done: make(chan struct{}), status: 1}
 	go func() {
 		defer close(r.done)
 		defer cancel()
@@ -182,11 +182,18 @@ func startInterpreter(spawner *proc.Spawner, c proc.Command) (*interpreter, erro
 	}
 	in.lines.Buffer(nil, api.MaxInline)
 	for stream, pipe := range ours[:2] {
-		in.pumps = append(in.pumps, output.NewPump(pipe, func(data []byte) {
-			if r := in.run.Load(); r != nil {
-				r.sinks[stream](data)
-			}
-		}, func() {}))
+		in.pumps = append(in.pumps, output.NewPump(pipe, output.Sink{
+			Take: func(data []byte) {
+				if r := in.run.Load(); r != nil {
+					r.sinks[stream].Take(data)
+				}
+			},
+			Pace: func() {
+				if r := in.run.Load(); r != nil {
+					r.sinks[stream].Pace()
+				}
+			},
+		}))
 	}
 	go func() {
 		// A child that it forked may hold the pipes open.

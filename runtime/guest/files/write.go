@@ -183,22 +183,9 @@ func (s *Service) Move(ctx context.Context, r *api.MoveRequest) (*api.MoveReques
 }
 
 func (s *Service) runMv(u *proc.User, from, to string) error {
-	r, w, err := os.Pipe()
-	if err != nil {
-		return err
-	}
-	defer r.Close()
-	p, err := s.Accounts.Spawner.Start(proc.Command{
-		Argv: []string{"mv", "-f", "--", from, to}, Env: s.Accounts.Env(u), Dir: "/", User: &proc.User{}, Files: []*os.File{r, w, w},
-	})
-	if err := errors.Join(err, w.Close()); err != nil {
-		return err
-	}
-	defer p.Release()
-	said, _ := io.ReadAll(io.LimitReader(r, 1024))
-	_, _ = io.Copy(io.Discard, r)
-	if <-p.Done; p.ExitCode() != 0 {
-		return fault.New(fault.IO, "%s", bytes.TrimSpace(said))
+	mv := proc.Command{Argv: []string{"mv", "-f", "--", from, to}, Env: s.Accounts.Env(u), Dir: "/", User: &proc.User{}}
+	if err := s.Accounts.Spawner.Run(context.Background(), mv, nil, io.Discard); err != nil {
+		return fault.New(fault.IO, "%s", fault.From(err).Message)
 	}
 	return SyncAll()
 }

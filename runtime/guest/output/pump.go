@@ -27,15 +27,23 @@ type Pump struct {
 	sink func([]byte)
 }
 
-// NewPump passes what is read from f, which must be non-blocking, to sink, and
-// closes f at its end. Before each read it calls pace, which may block.
-func NewPump(f *os.File, sink func([]byte), pace func()) *Pump {
+// Sink takes a stream.
+type Sink struct {
+	Take func([]byte)
+	// Pace, if set, is called before each read, and may block.
+	Pace func()
+}
+
+// NewPump passes what is read from f, which must be non-blocking, to sink, and closes f at its end.
+func NewPump(f *os.File, sink Sink) *Pump {
 	raw, _ := f.SyscallConn()
-	p := &Pump{raw: raw, sink: sink}
+	p := &Pump{raw: raw, sink: sink.Take}
 	go func() {
 		defer f.Close()
 		for n := 1; n > 0; {
-			pace()
+			if sink.Pace != nil {
+				sink.Pace()
+			}
 			if raw.Read(func(fd uintptr) bool { n = p.read(fd); return n >= 0 }) != nil {
 				return
 			}
@@ -91,4 +99,16 @@ func Pipe(uid, gid int, processWrites bool) (ours, theirs *os.File, err error) {
 	}
 	err = errors.Join(unix.SetNonblock(fds[0], true), unix.Fchown(fds[1], uid, gid))
 	return os.NewFile(uintptr(fds[0]), "pipe"), os.NewFile(uintptr(fds[1]), "pipe"), err
+}
+
+// Tail keeps the end of what comes through a pipe, and returns what reads that.
+func Tail(f *os.File, size int) (read func() []byte) {
+	log := NewLog(0, size)
+	p := NewPump(f, Sink{Take: log.Append})
+	return func() []byte {
+		p.Flush()
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		return log.Read(0, int(log.Size())).GetData()
+	}
 }

@@ -3,7 +3,6 @@
 package proc
 
 import (
-	"io"
 	"os"
 	"path/filepath"
 	"slices"
@@ -11,6 +10,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/meshd-project/meshd/runtime/guest/output"
 	"github.com/meshd-project/meshd/runtime/layout"
 )
 
@@ -67,11 +67,12 @@ func (a *Accounts) askLoginShell(u *User, base Env) Env {
 		return nil
 	}
 	defer null.Close()
-	r, w, err := os.Pipe()
+	r, w, err := output.Pipe(u.UID, u.GID, true)
 	if err != nil {
 		return nil
 	}
-	defer r.Close()
+	// Something that the files start may hold the pipe open, so its end is not waited for.
+	said := output.Tail(r, 1<<20)
 	// Interactive, because Debian's .bashrc stops early otherwise. What the files print is discarded.
 	p, err := a.Spawner.Start(Command{
 		Argv: []string{base.Get("SHELL"), "-l", "-i", "-c", "/usr/bin/env -0 >&3 || " + layout.Guest + " " + EnvironCommand + " >&3"},
@@ -87,10 +88,7 @@ func (a *Accounts) askLoginShell(u *User, base Env) Env {
 	case <-time.After(loginTime):
 		p.Kill(0)
 	}
-	// Something that the files started may hold the pipe open, so take only what is there.
-	_ = r.SetReadDeadline(time.Now().Add(10 * time.Millisecond))
-	said, _ := io.ReadAll(io.LimitReader(r, 1<<20))
-	return strings.Split(string(said), "\x00")
+	return strings.Split(string(said()), "\x00")
 }
 
 // merge adds a login shell's variables to base. On PATH the user's additions

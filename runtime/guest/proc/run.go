@@ -9,7 +9,6 @@ import (
 	"io"
 	"os"
 	"strings"
-	"sync"
 	"syscall"
 	"time"
 
@@ -21,16 +20,13 @@ import (
 type Piped struct {
 	*Process
 	Stdin, Stdout *os.File
-	stderr        *output.Pump
-
-	mu   sync.Mutex
-	said *output.Log
+	stderr        func() []byte
 }
 
 // StartPiped starts a command. The caller must Close it.
 func (s *Spawner) StartPiped(c Command) (*Piped, error) {
 	const keptStderr = 4 << 10
-	p, ours := &Piped{said: output.NewLog(0, keptStderr)}, make([]*os.File, 3)
+	p, ours := &Piped{}, make([]*os.File, 3)
 	var err error
 	for i := range ours {
 		mine, theirs, failure := output.Pipe(c.User.UID, c.User.GID, i > 0)
@@ -44,21 +40,13 @@ func (s *Spawner) StartPiped(c Command) (*Piped, error) {
 		_, _, _ = ours[0].Close(), ours[1].Close(), ours[2].Close()
 		return nil, err
 	}
-	p.Stdin, p.Stdout = ours[0], ours[1]
-	p.stderr = output.NewPump(ours[2], func(data []byte) {
-		p.mu.Lock()
-		defer p.mu.Unlock()
-		p.said.Append(data)
-	}, func() {})
+	p.Stdin, p.Stdout, p.stderr = ours[0], ours[1], output.Tail(ours[2], keptStderr)
 	return p, nil
 }
 
 // Stderr is the end of what the process has written there.
 func (p *Piped) Stderr() string {
-	p.stderr.Flush()
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return strings.ToValidUTF8(strings.TrimSpace(string(p.said.Read(0, int(p.said.Size())).GetData())), "\uFFFD")
+	return strings.ToValidUTF8(strings.TrimSpace(string(p.stderr())), "\uFFFD")
 }
 
 // Close ends the process and all that it has started.

@@ -8,6 +8,7 @@ import (
 	"cmp"
 	"context"
 	"io"
+	"math"
 	"os"
 	"path/filepath"
 	"strings"
@@ -152,7 +153,7 @@ func (w *workTree) commit() (*api.PackPiece, error) {
 	if w.gitDir != "" {
 		return nil, fault.New(fault.Invalid, "%s is not in a git repository", w.dir).Fix("name one, or copy the files with `meshctl cp -r`")
 	}
-	tree, inner, err := w.stage()
+	tree, inner, err := w.stage(math.MaxInt64)
 	if err != nil {
 		return nil, err
 	}

@@ -7,20 +7,26 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/meshd-project/meshd/mesh/api/fault"
 	"github.com/meshd-project/meshd/runtime/guest/proc"
 	"github.com/meshd-project/meshd/runtime/layout"
 )
 
-// objectsDir keeps the trees that changes are shown from, apart from any repository.
-const objectsDir = layout.Dir + "/objects"
+const (
+	// objectsDir keeps the trees that changes are shown from, apart from any repository.
+	objectsDir = layout.Dir + "/objects"
+	// maxCompared bounds an untracked file whose content goes there, so that a data set is not stored twice.
+	maxCompared = 16 << 20
+)
 
 // workTree is git, run on a directory with an index and an object store that are not the repository's.
 type workTree struct {
@@ -137,9 +143,45 @@ func (w *workTree) text(args ...string) (string, error) {
 	return strings.TrimSuffix(out.String(), "\n"), err
 }
 
+// addUntracked returns the repositories among what is not tracked that have no commit, and so cannot be added.
+// A file over the limit is added as a line that describes it.
+func (w *workTree) addUntracked(limit int64) (unborn []string, _ error) {
+	others, err := w.text("ls-files", "--others", "--exclude-standard", "-z")
+	var added strings.Builder
+	for path := range strings.SplitSeq(others, "\x00") {
+		path, isRepository := strings.CutSuffix(path, "/")
+		info, missing := os.Lstat(filepath.Join(w.dir, path))
+		switch {
+		case err != nil || path == "" || missing != nil:
+		case isRepository && !(&workTree{session: w.session, dir: filepath.Join(w.dir, path)}).hasCommit():
+			unborn = append(unborn, path)
+		case info.Size() > limit:
+			var blob bytes.Buffer
+			about := fmt.Sprintf("(a file of %d bytes, changed at %s)\n", info.Size(), info.ModTime().UTC().Format(time.RFC3339Nano))
+			if err = w.run(strings.NewReader(about), &blob, "hash-object", "-w", "--stdin"); err == nil {
+				_, err = w.text("update-index", "--add", "--cacheinfo", "100644", strings.TrimSpace(blob.String()), path)
+			}
+		default:
+			added.WriteString(path + "\x00")
+		}
+	}
+	if err != nil || added.Len() == 0 {
+		return unborn, err
+	}
+	return unborn, w.run(strings.NewReader(added.String()), io.Discard, "update-index", "--add", "--remove", "-z", "--stdin")
+}
+
+func (w *workTree) hasCommit() bool {
+	_, err := w.text("rev-parse", "--quiet", "--verify", "HEAD")
+	return err == nil
+}
+
 // stage returns the tree of the files as they are, with those that are not tracked, and the repositories inside that are checked out.
-func (w *workTree) stage() (tree string, inner []string, err error) {
-	if _, err := w.text("add", "--all", "--no-warn-embedded-repo"); err != nil {
+func (w *workTree) stage(limit int64) (tree string, inner []string, err error) {
+	if _, err := w.text("add", "--update"); err != nil {
+		return "", nil, err
+	}
+	if inner, err = w.addUntracked(limit); err != nil {
 		return "", nil, err
 	}
 	entries, err := w.text("ls-files", "--stage", "-z")
@@ -156,7 +198,7 @@ func (w *workTree) stage() (tree string, inner []string, err error) {
 
 // files is the tree of stage, with each inner repository's files in place of its commit.
 func (w *workTree) files() (string, error) {
-	tree, inner, err := w.stage()
+	tree, inner, err := w.stage(maxCompared)
 	if err != nil || len(inner) == 0 {
 		return tree, err
 	}

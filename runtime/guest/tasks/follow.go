@@ -26,17 +26,20 @@ func (s *Service) Follow(stream grpc.BidiStreamingServer[api.ReadRequest, api.Ta
 	position := func(w *api.Wait) uint64 { return w.GetStdoutOffset() + w.GetStderrOffset() }
 	var read atomic.Uint64
 	moved := make(chan struct{}, 1)
-	note := func(r *api.ReadRequest) error {
+	note := func(r *api.ReadRequest) {
 		t.acknowledge(r.GetWait())
 		read.Store(position(r.GetWait()))
 		select {
 		case moved <- struct{}{}:
 		default:
 		}
-		return nil
 	}
-	_ = note(first)
-	go func() { _ = api.Each(stream, note) }()
+	note(first)
+	go func() {
+		for r, err := stream.Recv(); err == nil; r, err = stream.Recv() {
+			note(r)
+		}
+	}()
 	next := &api.Wait{}
 	proto.Merge(next, first.GetWait())
 	for next.Acknowledge = false; ; {

@@ -201,7 +201,7 @@ func (t *task) openPipes(u *proc.User, withStdin bool) (files []*os.File, flush 
 	for stream := range t.logs {
 		ours, theirs, pipeErr := output.Pipe(u.UID, u.GID, true)
 		if err = errors.Join(err, pipeErr); ours != nil {
-			files, pumps = append(files, theirs), append(pumps, output.NewPump(ours, t.sink(stream), t.pace(stream)))
+			files, pumps = append(files, theirs), append(pumps, output.NewPump(ours, t.sink(stream)))
 		}
 	}
 	return files, func() *api.Screen {

@@ -68,37 +68,37 @@ type task struct {
 	result    *api.CodeResult
 }
 
-// sink returns what takes one of the task's streams. Once the task has ended, that discards.
-func (t *task) sink(stream int) func([]byte) {
-	return func(data []byte) {
-		t.mu.Lock()
-		defer t.mu.Unlock()
-		if t.exit == nil {
-			t.logs[stream].Append(data)
-			t.activity.append(data)
-			t.changed.Raise()
-		}
+func (t *task) sink(stream int) output.Sink {
+	return output.Sink{Take: func(data []byte) { t.take(stream, data) }, Pace: func() { t.pace(stream) }}
+}
+
+// take adds to one of the task's streams. Once the task has ended, it discards.
+func (t *task) take(stream int, data []byte) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.exit == nil {
+		t.logs[stream].Append(data)
+		t.activity.append(data)
+		t.changed.Raise()
 	}
 }
 
-// pace returns what holds a stream back until its reader has caught up.
-func (t *task) pace(stream int) func() {
-	return func() {
-		t.mu.Lock()
-		defer t.mu.Unlock()
-		for t.lossless && t.exit == nil && t.logs[stream].Size()-t.acked[stream] >= window {
-			changed, left := t.changed.Next(), readerTime-time.Since(t.readAt)
-			if left <= 0 {
-				t.lossless = false
-				return
-			}
-			t.mu.Unlock()
-			select {
-			case <-changed:
-			case <-time.After(left):
-			}
-			t.mu.Lock()
+// pace holds a stream back until its reader has caught up.
+func (t *task) pace(stream int) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for t.lossless && t.exit == nil && t.logs[stream].Size()-t.acked[stream] >= window {
+		changed, left := t.changed.Next(), readerTime-time.Since(t.readAt)
+		if left <= 0 {
+			t.lossless = false
+			return
 		}
+		t.mu.Unlock()
+		select {
+		case <-changed:
+		case <-time.After(left):
+		}
+		t.mu.Lock()
 	}
 }
 

@@ -53,7 +53,7 @@ func CheckSize(size *api.TerminalSize) error {
 }
 
 // Open makes a terminal for a user. All that programs write to it goes to sink too.
-func Open(size *api.TerminalSize, uid int, sink func([]byte)) (_ *Terminal, err error) {
+func Open(size *api.TerminalSize, uid int, sink output.Sink) (_ *Terminal, err error) {
 	if err := CheckSize(size); err != nil {
 		return nil, err
 	}
@@ -78,7 +78,7 @@ func Open(size *api.TerminalSize, uid int, sink func([]byte)) (_ *Terminal, err 
 		_ = unix.IoctlSetTermios(slave, unix.TCSETS, modes)
 	}
 	t.screen = newScreen(size, t.answer)
-	t.pump = output.NewPump(t.master, func(data []byte) { t.screen.write(data); sink(data) }, func() {})
+	t.pump = output.NewPump(t.master, output.Sink{Take: func(data []byte) { t.screen.write(data); sink.Take(data) }, Pace: sink.Pace})
 	return t, errors.Join(t.Slave.Chown(uid, -1), t.Resize(size))
 }
 
