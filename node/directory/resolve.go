@@ -56,7 +56,7 @@ func (d *Directory) Find(ctx context.Context, ref string) (*api.Env, error) {
 	})
 }
 
-// SelectedFile, in the state directory, has the selected workspace's id.
+// SelectedFile in the state directory has the selected workspace's id.
 const SelectedFile = "selected"
 
 // Selected is the id of the workspace for calls that name none.
