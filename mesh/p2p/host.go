@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"sync/atomic"
 	"time"
 
 	"github.com/libp2p/go-libp2p/core/crypto"
@@ -38,14 +39,7 @@ const (
 	ProtocolRelay Protocol = "/meshd/relay/1"
 )
 
-const (
-	dialTimeout = 5 * time.Second
-	// A silent peer is dropped after keepAlive plus writeTimeout.
-	keepAlive    = 3 * time.Second
-	writeTimeout = 7 * time.Second
-	// A node opens one API stream and a few Raft streams to each peer.
-	maxStreams = 64
-)
+const dialTimeout = 5 * time.Second
 
 // Host is one node's end of the mesh.
 //
@@ -59,6 +53,8 @@ type Host struct {
 	main     *lane
 	raft     *lane
 	listener net.Listener
+	// isMember is what Guard was given.
+	isMember atomic.Pointer[func(id string) bool]
 }
 
 type lane struct {
@@ -74,26 +70,21 @@ func New(id *identity.Identity, over Network) (*Host, error) {
 		return nil, err
 	}
 	h := &Host{id: id.ID, key: id.Key, peers: peers}
-	if h.main, err = newLane(id, over, peers, tagMain); err != nil {
+	if h.main, err = h.newLane(id, over, tagMain); err != nil {
 		return nil, errors.Join(err, peers.Close())
 	}
-	if h.raft, err = newLane(id, over, peers, tagRaft); err != nil {
+	if h.raft, err = h.newLane(id, over, tagRaft); err != nil {
 		return nil, errors.Join(err, h.main.Close(), peers.Close())
 	}
 	return h, nil
 }
 
-func newLane(id *identity.Identity, over Network, peers peerstore.Peerstore, tag byte) (*lane, error) {
+func (h *Host) newLane(id *identity.Identity, over Network, tag byte) (*lane, error) {
 	self, err := peer.Decode(id.ID)
 	if err != nil {
 		return nil, err
 	}
-	muxer := *yamux.DefaultTransport
-	muxer.KeepAliveInterval = keepAlive
-	muxer.ConnectionWriteTimeout = writeTimeout
-	muxer.MaxIncomingStreams = maxStreams
-	muxer.MaxMessageSize = batchSize
-	muxers := []upgrader.StreamMuxer{{ID: yamux.ID, Muxer: &muxer}}
+	muxers := []upgrader.StreamMuxer{{ID: yamux.ID, Muxer: muxer{h}}}
 	security, err := libp2ptls.New(libp2ptls.ID, id.Key, muxers)
 	if err != nil {
 		return nil, err
@@ -104,7 +95,7 @@ func newLane(id *identity.Identity, over Network, peers peerstore.Peerstore, tag
 	if err != nil {
 		return nil, err
 	}
-	s, err := swarm.NewSwarm(self, peers, eventbus.NewBus(),
+	s, err := swarm.NewSwarm(self, h.peers, eventbus.NewBus(),
 		swarm.WithDialTimeout(dialTimeout), swarm.WithDialRanker(swarm.NoDelayDialRanker),
 		swarm.WithUDPBlackHoleSuccessCounter(nil), swarm.WithIPv6BlackHoleSuccessCounter(nil))
 	if err != nil {

@@ -81,6 +81,7 @@ func Who(ctx context.Context, over Network, addr string) (string, error) {
 
 // Guard bounds the number of connections from keys that are not members, and how long they last.
 func (h *Host) Guard(isMember func(id string) bool) {
+	h.isMember.Store(&isMember)
 	strangers := make(chan struct{}, maxStrangers)
 	watch := &network.NotifyBundle{ConnectedF: func(_ network.Network, c network.Conn) {
 		id := c.RemotePeer().String()

@@ -116,6 +116,8 @@ func ask(ctx context.Context, through *p2p.Host, host *api.Node, r *api.EnrolReq
 		}
 		return stream, nil
 	})
+	// The host has set this connection up for a stranger.
+	defer through.Disconnect(host.GetId())
 	defer conn.Close()
 	ctx, cancel := context.WithTimeout(ctx, enrolTime)
 	defer cancel()
