@@ -3,6 +3,8 @@
 package images
 
 import (
+	"bufio"
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -35,7 +37,9 @@ func (s *Store) Export(ctx context.Context, w io.Writer, disk, name string, writ
 		r, layer := io.Pipe()
 		written := make(chan error, 1)
 		go func() {
-			err := writeLayer(layer)
+			// Each write to the pipe is a round trip to containerd.
+			buffered := bufio.NewWriterSize(layer, 1<<20)
+			err := cmp.Or(writeLayer(buffered), buffered.Flush())
 			layer.CloseWithError(err)
 			written <- err
 		}()
