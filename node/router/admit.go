@@ -35,9 +35,10 @@ func (r *Router) admit(ctx context.Context, c call, stream grpc.ServerStream) (e
 	if (c.GetAccess() != api.Access_ACCESS_USER || c.GetRoute() == api.Route_ROUTE_HOST) && !c.local {
 		r.Directory.CatchUp(ctx, index)
 	}
+	behind := r.Directory.Index() < index
 	who, err := r.check(c)
 	// The grant, or the workspace itself, may be on its way here.
-	if err != nil && !c.local && r.Directory.Index() < index && r.Directory.CatchUp(ctx, index) {
+	if err != nil && !c.local && behind && r.Directory.CatchUp(ctx, index) {
 		who, err = r.check(c)
 	}
 	if c.GetChanges() && !c.local && r.Audit != nil && who.Node != nil {

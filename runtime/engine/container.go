@@ -220,11 +220,11 @@ func (c *Container) SetLimits(ctx context.Context, l *api.Limits) error {
 
 // Remove ends every process and leaves only the disk. It can be repeated after a failure.
 func (c *Container) Remove(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(Context(ctx), operationTime)
-	defer cancel()
 	if err := c.Halt(ctx); err != nil {
 		return err
 	}
+	ctx, cancel := context.WithTimeout(Context(ctx), operationTime)
+	defer cancel()
 	if err := c.engine.Client.ContainerService().Delete(ctx, c.ID); !errdefs.IsNotFound(err) {
 		return err
 	}
@@ -233,6 +233,8 @@ func (c *Container) Remove(ctx context.Context) error {
 
 // Halt is the part of Remove that writes nothing to the host's disk.
 func (c *Container) Halt(ctx context.Context) error {
+	c.engine.halting <- struct{}{}
+	defer func() { <-c.engine.halting }()
 	ctx, cancel := context.WithTimeout(Context(ctx), operationTime)
 	defer cancel()
 	if err := c.Cgroup.V2().Kill(ctx); err != nil {

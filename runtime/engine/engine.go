@@ -34,6 +34,8 @@ const (
 	namespace    = "meshd"
 	restartPause = 200 * time.Millisecond
 	stopTime     = 5 * time.Second
+	// maxHalting is how many containers are ended at once. When a hundred exit together, their shim stalls for minutes.
+	maxHalting = 8
 )
 
 // Options place one node's engine on its machine.
@@ -51,6 +53,7 @@ type Engine struct {
 	programs programs
 	stop     context.CancelFunc
 	stopped  chan struct{}
+	halting  chan struct{}
 
 	// All containers share a shim, which exits with the last of them. shim is
 	// held exclusively while that may be happening, or the first is starting.
@@ -112,7 +115,7 @@ func findPrograms() (p programs, err error) {
 
 // Start starts containerd, and returns once it answers.
 func Start(o Options) (_ *Engine, err error) {
-	e := &Engine{Options: o, stopped: make(chan struct{}), containers: map[string]bool{}}
+	e := &Engine{Options: o, stopped: make(chan struct{}), halting: make(chan struct{}, maxHalting), containers: map[string]bool{}}
 	if e.programs, err = findPrograms(); err != nil {
 		return nil, err
 	}
