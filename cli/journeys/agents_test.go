@@ -213,7 +213,7 @@ func TestRunsQueueAndOutliveEverythingButAReboot(t *testing.T) {
 
 func TestChat(t *testing.T) {
 	t.Parallel()
-	m, _ := workspace(t)
+	m, env := workspace(t)
 	m.ctl("cp", testdata(t, "acp.py"), ":")
 	s := m.onScreen("meshctl agent chat '" + scripted + "'; meshctl agent chat --continue")
 	say := func(line, want string) {
@@ -228,9 +228,9 @@ func TestChat(t *testing.T) {
 	say("y", "yes\n>")
 	say("/attach /etc/debian_version", "")
 	say("wc -l", "1 /var/tmp/meshd-attachments/")
-	s.await("debian_version\n>")
+	s.await("0/debian_version\n>")
 	say("touch begun; sleep 600", "…")
-	m.awaitFile("", "begun")
+	m.awaitFile(env, "begun")
 	s.tmux("send-keys", "C-c")
 	s.await("cancelled: alice has cancelled it")
 	say("/usage", "0 tokens in")

@@ -88,7 +88,7 @@ func BenchmarkScale(b *testing.B) {
 				}
 			})
 		}})
-		showUsual("10,000 in the directory", m.machine, a)
+		showUsual("10,000 in the directory", m.machine, m.agent())
 		showIdle("10,000 in the directory", m.machine, m.racks[0], m.racks[1])
 	})
 }
