@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"strings"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -172,6 +173,15 @@ func TestWorkOutlivesRestartsOfBothNodes(t *testing.T) {
 	assert.Equal(t, digest(t, strings.NewReader(laptop.sh("api", "seq 100000")+"\n")), digest(t, strings.NewReader(o.stdout)))
 	assert.Contains(t, a.call("shell_provide_input", args{"input": "x * 7"}), "\n42\n")
 	assert.Contains(t, laptop.agent().call("shell_send_raw", args{"input": ""}), "\n42\n", "a new bridge finds the member's only terminal")
+
+	t.Log("a host that is so busy that its shim is slow to answer loses nothing by a restart")
+	shim := rack.shims()[0]
+	rack.down()
+	require.NoError(t, syscall.Kill(shim, syscall.SIGSTOP))
+	time.AfterFunc(7*time.Second, func() { _ = syscall.Kill(shim, syscall.SIGCONT) })
+	rack.start("up")
+	eventually(t, 20*time.Second, "the host", func() bool { return laptop.try("exec", "true").code == 0 })
+	assert.Contains(t, a.call("shell_provide_input", args{"input": "x * 8"}), "\n48\n")
 
 	t.Log("containerd is started again when it dies")
 	children, err := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/children", rack.pid))

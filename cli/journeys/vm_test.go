@@ -94,7 +94,7 @@ func TestOnAServer(t *testing.T) {
 	t.Log("a task outlives a restart, a crash and an upgrade of the service")
 	task := s.sh(`meshctl exec -e api --background 'until [ -e go ]; do sleep 1; done; echo survived >result'`)
 	s.sh(`systemctl restart meshd; kill -9 "$(systemctl show -P MainPID meshd)"; sleep 3; until meshctl status; do sleep 1; done; dpkg -i /root/meshd_*.deb; sync`)
-	assert.Equal(t, "survived", s.sh(`meshctl exec -e api 'touch go; until [ -s result ]; do sleep 1; done; cat result'`), task)
+	assert.Equal(t, "survived", s.sh(`meshctl exec -e api --timeout=1m 'touch go; until [ -s result ]; do sleep 1; done; cat result'`), task)
 
 	t.Log("a reboot lets processes save their work")
 	s.sh(`meshctl exec -e api --background 'trap "echo kept >unflushed; exit" TERM; touch set; sleep 999 & wait'; meshctl exec -e api 'until [ -e set ]; do sleep 1; done'`)

@@ -58,6 +58,8 @@ func Serve(ctx context.Context, root, runDir string, ready *os.File) error {
 	c := &config.Config{
 		Version: version.ConfigVersion, Root: root, State: filepath.Join(runDir, "containerd"),
 		DisabledPlugins: []string{"io.containerd.server.v1.grpc-tcp"},
+		// containerd kills the containers of a shim that is slow to answer, by default after 5 s.
+		Timeouts: map[string]string{"io.containerd.timeout.shim.load": "2m", "io.containerd.timeout.task.state": "1m"},
 		Plugins: table{
 			"io.containerd.server.v1.grpc":  table{"address": Socket(runDir)},
 			"io.containerd.server.v1.ttrpc": table{"address": Socket(runDir) + ".ttrpc"},
