@@ -20,7 +20,7 @@ var killRounds = flag.Int("kills", 1, "how often TestEachProcessKilledAtRandom k
 
 func TestEachProcessKilledAtRandom(t *testing.T) {
 	t.Parallel()
-	m := found(t, "rack", slim())
+	m := found(t, "rack", slim(), "--checkpoint-every=24h")
 	writeRandom(t, filepath.Join(m.home(), "big"), 30<<20)
 	sum := m.local("sha256sum <big")
 	m.ctl("env", "create", "keep")

@@ -91,12 +91,23 @@ func (c *Container) run(ctx context.Context, s Spec) error {
 	task, err := container.NewTask(ctx, cio.NullIO, containerd.WithRootFS([]mount.Mount{s.root()}))
 	unlock()
 	if err != nil {
-		return err
+		return errors.Join(err, e.unmountLayers())
 	}
 	if err := errors.Join(finish(), c.track(task.Pid())); err != nil {
 		return err
 	}
 	return task.Start(ctx)
+}
+
+// unmountLayers removes what a shim leaves if it is killed on the way to a container's root.
+func (e *Engine) unmountLayers() (err error) {
+	e.shim.Lock()
+	defer e.shim.Unlock()
+	left, _ := filepath.Glob(filepath.Join(e.RunDir, "mounts", "ovl-idmapped*"))
+	for _, dir := range left {
+		err = errors.Join(err, mount.UnmountRecursive(dir, unix.MNT_DETACH))
+	}
+	return err
 }
 
 // lockShim is held while a container joins or leaves the shim.
