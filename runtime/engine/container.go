@@ -99,17 +99,6 @@ func (c *Container) run(ctx context.Context, s Spec) error {
 	return task.Start(ctx)
 }
 
-// unmountLayers removes what a shim leaves if it is killed on the way to a container's root.
-func (e *Engine) unmountLayers() (err error) {
-	e.shim.Lock()
-	defer e.shim.Unlock()
-	left, _ := filepath.Glob(filepath.Join(e.RunDir, "mounts", "ovl-idmapped*"))
-	for _, dir := range left {
-		err = errors.Join(err, mount.UnmountRecursive(dir, unix.MNT_DETACH))
-	}
-	return err
-}
-
 // lockShim is held while a container joins or leaves the shim.
 func (e *Engine) lockShim(id string, joins bool) (unlock func()) {
 	e.shim.RLock()
@@ -236,6 +225,7 @@ func (c *Container) Remove(ctx context.Context) error {
 	}
 	ctx, cancel := context.WithTimeout(Context(ctx), operationTime)
 	defer cancel()
+	defer c.engine.removeStrayBundles(ctx)
 	if err := c.engine.Client.ContainerService().Delete(ctx, c.ID); !errdefs.IsNotFound(err) {
 		return err
 	}

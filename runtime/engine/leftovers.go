@@ -1,0 +1,48 @@
+//go:build linux
+
+package engine
+
+import (
+	"context"
+	"errors"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/containerd/containerd/v2/core/mount"
+	"github.com/containerd/errdefs"
+	"golang.org/x/sys/unix"
+)
+
+// unmountLayers removes what a shim leaves if it is killed on the way to a container's root.
+func (e *Engine) unmountLayers() (err error) {
+	e.shim.Lock()
+	defer e.shim.Unlock()
+	left, _ := filepath.Glob(filepath.Join(e.RunDir, "mounts", "ovl-idmapped*"))
+	for _, dir := range left {
+		err = errors.Join(err, mount.UnmountRecursive(dir, unix.MNT_DETACH))
+	}
+	return err
+}
+
+// removeStrayBundles removes the directories that a shim was still writing to when a restarted containerd gave them up.
+func (e *Engine) removeStrayBundles(ctx context.Context) {
+	bundles, _ := filepath.Glob(filepath.Join(e.RunDir, "containerd", "*.task", namespace, "*"))
+	for _, bundle := range bundles {
+		// containerd puts a dot before the name of one that it is removing.
+		id := strings.TrimPrefix(filepath.Base(bundle), ".")
+		e.mu.Lock()
+		joined := e.containers[id]
+		e.mu.Unlock()
+		if joined {
+			continue
+		}
+		if _, err := e.Client.LoadContainer(ctx, id); errdefs.IsNotFound(err) {
+			// Nothing is removed recursively, in case a workspace's root is mounted there.
+			inside, _ := filepath.Glob(filepath.Join(bundle, "*"))
+			for _, path := range append(inside, bundle) {
+				_ = os.Remove(path)
+			}
+		}
+	}
+}
