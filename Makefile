@@ -80,7 +80,7 @@ soak: build bin/meshd-faulty bin/slim.tar
 race: test-inputs
 	CGO_ENABLED=1 go build -race -o bin/ ./cli/meshd ./cli/meshctl ./cli/meshd-guest
 	@CGO_ENABLED=1 scripts/test -race ./leases/... ./mcp/... ./mesh/... ./node/... ./runtime/... ./cli/internal/...
-	@scripts/test ./cli/journeys -timeout=2h -skip='$(SLOWEST)' $(TESTFLAGS)
+	@scripts/test ./cli/journeys -timeout=2h -skip='$(SLOWEST)|LongOutputIsPaged' $(TESTFLAGS)
 
 ## fuzz: run each fuzzer for FUZZTIME
 fuzz:

@@ -91,7 +91,8 @@ func unmanaged(t testing.TB, name string) *machine {
 	require.NoError(t, err)
 	require.NoError(t, os.Chmod(parent, 0o755))
 	m := &machine{t: t, name: name, dir: filepath.Join(parent, name), meshd: filepath.Join(bin, "meshd")}
-	m.env = []string{"PATH=" + bin + ":" + os.Getenv("PATH"), "HOME=" + parent, "MESHD_STATE_DIR=" + m.dir}
+	// Under `make race`, each program would otherwise take a second to exit.
+	m.env = []string{"PATH=" + bin + ":" + os.Getenv("PATH"), "HOME=" + parent, "MESHD_STATE_DIR=" + m.dir, "GORACE=atexit_sleep_ms=0"}
 	return m
 }
 
