@@ -81,6 +81,26 @@ func TestRepliesNeverComeEarly(t *testing.T) {
 	}
 }
 
+func TestKeysAfterAResizeAreNotLostInTheRedraw(t *testing.T) {
+	t.Parallel()
+	m, env := workspace(t)
+	a := m.agent()
+	m.sh(env, `cat >redraw.py <<'E'
+import signal, termios, time
+signal.signal(signal.SIGWINCH, lambda *_: (time.sleep(0.2), termios.tcflush(0, termios.TCIFLUSH)))
+print("got", input())
+E`)
+	a.open("python3 redraw.py")
+	a.call("shell_resize", args{"columns": 80, "rows": 24})
+	assert.Contains(t, a.call("shell_provide_input", args{"input": "keys"}), "got keys\n")
+
+	a.open("vim")
+	for i := range 50 {
+		a.call("shell_resize", args{"columns": 80, "rows": 24 + i%2})
+		require.Contains(t, a.call("shell_send_raw", args{"input": fmt.Sprintf(":echo %d + 1000\r", i)}), fmt.Sprint(i+1000))
+	}
+}
+
 func TestTerminalsBehaveAsRealOnes(t *testing.T) {
 	t.Parallel()
 	m, env := workspace(t)

@@ -36,7 +36,7 @@ func (w *Workspace) Interrupt(ctx context.Context, task string, limit time.Durat
 	return w.Tasks.Control(ctx, &api.ControlRequest{Task: task, Action: &api.ControlRequest_Interrupt{Interrupt: true}, Wait: UntilInputWait(limit)})
 }
 
-// Resize changes a terminal's size.
+// Resize changes a terminal's size. If its program waited for input, it returns when that has redrawn.
 func (w *Workspace) Resize(ctx context.Context, task string, size *api.TerminalSize) error {
 	_, err := w.Tasks.Control(ctx, &api.ControlRequest{Task: task, Action: &api.ControlRequest_Resize{Resize: size}})
 	return err

@@ -137,7 +137,7 @@ func (s *Service) Control(ctx context.Context, r *api.ControlRequest) (*api.Task
 		case r.GetResize() != nil && t.terminal == nil:
 			return fault.New(fault.Conflict, "%s has no terminal to resize", t.id)
 		case r.GetResize() != nil:
-			return t.terminal.Resize(r.GetResize())
+			return t.resize(ctx, r.GetResize())
 		case t.ended():
 		case r.GetHangUp():
 			if p, ok := t.work.(*proc.Process); ok {

@@ -247,3 +247,17 @@ func (t *task) awaitInput(ctx context.Context) *api.Screen {
 		}
 	}
 }
+
+// resize lets a program that waited for input finish redrawing. Vim, for one,
+// takes in the keys that come meanwhile and acts on them only after the next.
+func (t *task) resize(ctx context.Context, size *api.TerminalSize) error {
+	const redrawTime = 2 * time.Second
+	waited := t.terminal.Waiting(t.group)
+	if err := t.terminal.Resize(size); err != nil || !waited {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(ctx, redrawTime)
+	defer cancel()
+	t.awaitInput(ctx)
+	return nil
+}
