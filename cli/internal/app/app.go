@@ -136,7 +136,7 @@ func Main(root *Command, args []string) int {
 		program := &cli.App{
 			Name: root.Name, Usage: root.Usage, Description: example(root), Version: api.Version, Flags: globalFlags(),
 			DisableSliceFlagSeparator: true, ExitErrHandler: func(*cli.Context, error) {}, OnUsageError: usageError,
-			Commands: convert(root.Sub, func(c *Command, ctx *cli.Context) (err error) {
+			Commands: convert(root.Sub, line.path, func(c *Command, ctx *cli.Context) (err error) {
 				call := &Call{Context: ctx, Output: out, Dashed: line.dashed, line: line}
 				if call.stateDir, err = statedir.Choose(ctx.String("state-dir"), ctx.String("context")); err == nil {
 					result, err = c.Run(call)
@@ -162,12 +162,16 @@ func usageError(ctx *cli.Context, err error, _ bool) error {
 	return fault.New(fault.Usage, "%v", err).Fix("durations are written 30s or 5m; see `%s --help`", ctx.Command.HelpName)
 }
 
-func convert(commands []*Command, run func(*Command, *cli.Context) error) []*cli.Command {
+// convert leaves out the commands that are not on the path, which would only delay the start.
+func convert(commands []*Command, path []string, run func(*Command, *cli.Context) error) []*cli.Command {
 	var converted []*cli.Command
 	for _, c := range commands {
+		if len(path) > 0 && c.Name != path[0] {
+			continue
+		}
 		command := &cli.Command{
 			Name: c.Name, Usage: c.Usage, ArgsUsage: c.Args, Args: c.Args != "", Description: example(c), Hidden: c.Hidden, HideHelpCommand: true,
-			Flags: slices.Concat(c.Flags, globalFlags()), Subcommands: convert(c.Sub, run), OnUsageError: usageError,
+			Flags: slices.Concat(c.Flags, globalFlags()), Subcommands: convert(c.Sub, path[min(1, len(path)):], run), OnUsageError: usageError,
 		}
 		if c.Run != nil {
 			command.Action = func(ctx *cli.Context) error { return run(c, ctx) }
