@@ -223,7 +223,7 @@ func (m *Manager) apply(ctx context.Context, disk string, before, tree trees.Man
 // Export writes a checkpoint or, with no name, the present as an image archive.
 func (w *Workspace) Export(ctx context.Context, name string, to io.Writer) error {
 	return w.Read(ctx, name, false, func(t *Tree) error {
-		// The layer passes through the image store, which is outside the pool.
+		// The layer passes through a file outside the pool.
 		if size := t.Manifest.Length(); !w.m.Disks.FitsOutside(size) {
 			return fault.New(fault.DiskFull, "the host's disk has no room for an image of %s, in which holes in files are zeros", humanize.IBytes(uint64(size))).
 				Fix("delete large or sparse files from the workspace, or free space on the host")
