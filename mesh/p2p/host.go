@@ -53,6 +53,7 @@ type Host struct {
 	main     *lane
 	raft     *lane
 	listener net.Listener
+	unproved unproved
 	// isMember is what Guard was given.
 	isMember atomic.Pointer[func(id string) bool]
 }

@@ -20,6 +20,9 @@ const (
 type muxer struct{ host *Host }
 
 func (m muxer) NewConn(conn net.Conn, inbound bool, scope network.PeerScope) (network.MuxedConn, error) {
+	if inbound {
+		m.host.unproved.remove(conn)
+	}
 	config := *yamux.DefaultTransport
 	config.KeepAliveInterval, config.ConnectionWriteTimeout = keepAlive, writeTimeout
 	config.MaxIncomingStreams, config.MaxMessageSize = maxStreams, batchSize

@@ -119,6 +119,9 @@ func (v *visit) rewrite(p *httputil.ProxyRequest) {
 func (v *visit) rewriteResponse(header http.Header) {
 	for _, name := range []string{"Location", "Content-Location", "Access-Control-Allow-Origin"} {
 		origin, rest := splitOrigin(header.Get(name))
+		if origin == "" {
+			continue
+		}
 		for _, loopback := range []string{"//127.0.0.1", "//[::1]", "//0.0.0.0"} {
 			origin = strings.Replace(origin, loopback, "//localhost", 1)
 		}

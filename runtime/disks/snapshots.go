@@ -59,7 +59,18 @@ func (s *Store) Install(scratch, id string) error {
 	if err := cmp.Or(err, layout.SyncDir(s.root)); err != nil {
 		return err
 	}
-	return s.Remove(scratch)
+	return s.Discard(scratch)
+}
+
+// Discard is Remove for a caller who does not need the space yet. Removing a plain directory takes as long as filling it.
+func (s *Store) Discard(id string) error {
+	trash := Scratch()
+	if s.Kind == Btrfs || id == "" || os.Rename(s.path(id), s.path(trash)) != nil {
+		return s.Remove(id)
+	}
+	// What this leaves goes at the next start.
+	go func() { _ = s.Remove(trash) }()
+	return nil
 }
 
 // personal visits the files of a disk that layout.IsPersonal names. No container may be changing it.

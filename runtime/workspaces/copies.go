@@ -199,5 +199,5 @@ func (w *Workspace) GiveUp(ctx context.Context) error {
 		return err
 	}
 	w.reopen()
-	return w.m.Disks.Remove(w.Record().GetDisk())
+	return w.m.Disks.Discard(w.Record().GetDisk())
 }
