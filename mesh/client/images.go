@@ -5,8 +5,8 @@ import (
 	"context"
 	"errors"
 	"io"
-	"strings"
 
+	"github.com/distribution/reference"
 	"github.com/docker/cli/cli/config"
 
 	"github.com/meshd-project/meshd/mesh/api"
@@ -17,9 +17,12 @@ func storedLogin(image string) *api.RegistryLogin {
 	if image == "" || image == api.BaseImage || image == api.BrowserImage {
 		return nil
 	}
-	// The library that parses references would add a millisecond to the start of every command.
-	registry, _, nested := strings.Cut(image, "/")
-	if !nested || registry == "docker.io" || registry == "index.docker.io" || !strings.ContainsAny(registry, ".:") && registry != "localhost" && registry == strings.ToLower(registry) {
+	ref, err := reference.ParseNormalizedNamed(image)
+	if err != nil {
+		return nil
+	}
+	registry := reference.Domain(ref)
+	if registry == "docker.io" {
 		// Docker files its own registry's login under this key.
 		registry = "https://index.docker.io/v1/"
 	}
