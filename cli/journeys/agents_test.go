@@ -271,3 +271,14 @@ func TestARunThatIsQueuedStartsNoWorkspaceForItsNewOwner(t *testing.T) {
 	eventually(t, 20*time.Second, "both runs to end", func() bool { return len(items[runRow](bob, "agent", "list", "--state=interrupted")) == 2 })
 	assert.Equal(t, "stopped", bob.state("gift"))
 }
+
+func TestAnAgentThatReadsNothingCanBeCancelled(t *testing.T) {
+	t.Parallel()
+	m, env := workspace(t)
+	m.ctl("cp", testdata(t, "acp.py"), ":")
+	// The prompt is more than a pipe holds.
+	run := m.startRun(strings.Repeat("x", 100_000), scripted+" deaf")
+	m.awaitFile(env, "deaf")
+	m.ctl("agent", "cancel", run.Id)
+	m.awaitRun(run, "cancelled")
+}

@@ -61,6 +61,13 @@ func TestTheWayOut(t *testing.T) {
 	n.web(n.addr(0), files, "registry.corp.example", "rebound.example.com")
 	serveHTTP(t, n.listen(n.router, publicIP+":8000"), files)
 	serveHTTP(t, n.listen(rack, ":8000"), files)
+	rack.ctl("env", "create", "api")
+	early := background(t, rack.meshctl("exec", "--timeout=30s", `python3 -c '
+import select, socket
+c = socket.socket(type=socket.SOCK_DGRAM)
+while c.sendto(b"again", ("files.example.com", 7)) and not select.select([c], [], [], 0.2)[0]: open("refused", "w")
+print(c.recv(9).decode())'`))
+	rack.awaitFile("api", "refused")
 	echo, err := inNamespace(n.router.netns, func() (net.PacketConn, error) { return net.ListenPacket("udp", publicIP+":7") })
 	require.NoError(t, err)
 	defer echo.Close()
@@ -70,7 +77,7 @@ func TestTheWayOut(t *testing.T) {
 			_, _ = echo.WriteTo(datagram[:size], from)
 		}
 	}()
-	rack.ctl("env", "create", "api")
+	assert.Equal(t, "again\n", early().stdout, "a UDP socket that was refused hears a server that starts later")
 
 	t.Log("the public internet is open, with the host's resolver and its private CA")
 	installs(rack, "api")

@@ -126,6 +126,8 @@ type rotating struct{ *lumberjack.Logger }
 
 func (r rotating) Write(line []byte) (int, error) {
 	defer r.takeStderr()
+	// The logger appends only to a file that it has reopened, and would otherwise write over what came by stderr.
+	defer r.Close()
 	return r.Logger.Write(line)
 }
 

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 
 
 def send(**message: object) -> None:
@@ -44,3 +45,6 @@ while line := sys.stdin.readline():
         turn(request["params"]["prompt"][0]["text"])
     if "id" in request:
         send(id=request["id"], result={"protocolVersion": 1, "agentCapabilities": {"loadSession": True}, "sessionId": "s", "stopReason": "end_turn"})
+    if request.get("method") == "session/new" and "deaf" in sys.argv:
+        open("deaf", "w").close()
+        time.sleep(600)
