@@ -70,6 +70,17 @@ func (p *peeked) RecvMsg(v any) error {
 	return frameCodec.Unmarshal(data, v)
 }
 
+// answered keeps a unary call's reply until the call is over, so that one packet carries the reply and its status.
+type answered struct {
+	grpc.ServerStream
+	reply any
+}
+
+func (a *answered) SendMsg(v any) error {
+	a.reply = v
+	return nil
+}
+
 // forward passes a call of any method on, with the headers that ctx has for it.
 func forward(ctx context.Context, to grpc.ClientConnInterface, m *api.Method, in grpc.ServerStream) error {
 	var err error

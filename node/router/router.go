@@ -105,7 +105,14 @@ func (r *Router) server(handle func(*api.Method, grpc.ServerStream) error, more 
 		if r.Observe != nil {
 			defer func(began time.Time) { r.Observe(name, time.Since(began), err) }(time.Now())
 		}
-		return fault.Wrap(handle(m, stream))
+		if !m.Unary {
+			return fault.Wrap(handle(m, stream))
+		}
+		call := &answered{ServerStream: stream}
+		if err := handle(m, call); err != nil {
+			return fault.Wrap(err)
+		}
+		return stream.SendMsg(call.reply)
 	}
 	return grpc.NewServer(api.ServerOptions(append(more, grpc.UnknownServiceHandler(handler), grpc.ForceServerCodecV2(frameCodec),
 		grpc.MaxConcurrentStreams(maxCalls), grpc.NumStreamWorkers(uint32(runtime.GOMAXPROCS(0))), grpc.WaitForHandlers(true))...)...)
