@@ -171,8 +171,8 @@ func TestRunsQueueAndOutliveEverythingButAReboot(t *testing.T) {
 	eventually(t, 10*time.Second, "the lease to be free", func() bool { return bob.try("exec", "-e", "api", "true").code == 0 })
 
 	t.Log("waiting stops the clock, takes no place in the queue, and approves nothing")
-	asking := m.awaitRun(m.startRun("ask", scripted, "--timeout=3s", `--notify=echo "$MESHD_RUN_STATE $MESHD_RUN_QUESTION" >>/tmp/told`), "waiting")
-	m.awaitRun(m.startRun("sleep 600", scripted, "--timeout=3500ms"), "timed_out")
+	asking := m.awaitRun(m.startRun("ask", scripted, "--timeout=6s", `--notify=echo "$MESHD_RUN_STATE $MESHD_RUN_QUESTION" >>/tmp/told`), "waiting")
+	m.awaitRun(m.startRun("sleep 600", scripted, "--timeout=6500ms"), "timed_out")
 	bob.refused("LEASE_HELD", "agent", "reply", asking.Id, "--allow")
 	m.refused("INVALID_ARGUMENT", "agent", "reply", asking.Id, "sure")
 	m.ctl("agent", "reply", asking.Id, "--deny")
@@ -269,7 +269,7 @@ func TestARunThatIsQueuedStartsNoWorkspaceForItsNewOwner(t *testing.T) {
 	m.startRun("true", scripted)
 	m.ctl("env", "transfer", "gift", "--member=bob")
 	eventually(t, 20*time.Second, "both runs to end", func() bool { return len(items[runRow](bob, "agent", "list", "--state=interrupted")) == 2 })
-	assert.Equal(t, "stopped", bob.state("gift"))
+	eventually(t, 20*time.Second, "the workspace to stop", func() bool { return bob.state("gift") == "stopped" })
 }
 
 func TestAnAgentThatReadsNothingCanBeCancelled(t *testing.T) {

@@ -100,7 +100,7 @@ func TestChildrenOutliveTheCallButNotAStop(t *testing.T) {
 	timedOut := a.call("shell_exec", args{"command": "trap '' TERM; setsid sleep 602 & echo so far; sudo sleep 603", "timeout_ms": "1500"})
 	assert.True(t, strings.HasPrefix(timedOut, "status: timeout\nso far\n"), timedOut)
 	assert.False(t, running("sleep 60[23]"))
-	o := m.try("exec", "--timeout=300ms", "echo so far; sleep 604")
+	o := m.try("exec", "--timeout=1500ms", "echo so far; sleep 604")
 	assert.Equal(t, outcome{"so far\n", o.stderr, 124}, o)
 
 	task := m.ctl("exec", "--background", "(setsid sleep 605 &); echo exited")

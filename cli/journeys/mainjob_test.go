@@ -124,6 +124,7 @@ func mainJob(t *testing.T, machineFor func(testing.TB, string) *machine, network
 	require.NotEmpty(t, traces(t, rack2))
 	for _, m := range []*machine{second, bob, alice, rack3, rack2, rack1} {
 		m.must(m.command(m.meshd, "down", "--all"))
+		eventually(t, 10*time.Second, m.name+" to exit", func() bool { return !alive(m.pid) })
 		assert.Empty(t, traces(t, m), m.name)
 	}
 }

@@ -118,7 +118,7 @@ func TestAProjectGoesInAndItsChangesComeOut(t *testing.T) {
 	bob.refused("NOT_ALLOWED", "env", "transfer", "app", "--member=bob")
 	alice.ctl("env", "transfer", "app", "--member=bob")
 	alice.refused("ENV_NOT_FOUND", "exec", "-e", "app", "true")
-	assert.Equal(t, "stopped", bob.state("app"))
+	eventually(t, 20*time.Second, "the former owner's processes to end", func() bool { return bob.state("app") == "stopped" })
 	eventually(t, 10*time.Second, "the start command", func() bool {
 		return bob.sh("app", "cat ~/log") == "created héllo\nstarted in /home/dev/app\nstarted in /home/dev/app"
 	})

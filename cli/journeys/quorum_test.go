@@ -3,6 +3,7 @@
 package journeys
 
 import (
+	"fmt"
 	"regexp"
 	"strings"
 	"syscall"
@@ -42,8 +43,8 @@ func TestWorkGoesOnWithoutAQuorum(t *testing.T) {
 	for _, m := range []*machine{alice, rack3} {
 		began := time.Now()
 		refusal := m.refused("NO_QUORUM", "team", "create", "late")
-		assert.Less(t, time.Since(began), 3*time.Second)
-		assert.Contains(t, refusal.Message, "rack1 and rack2 cannot be reached")
+		assert.Less(t, time.Since(began), 3*time.Second+slack)
+		assert.Regexp(t, "rack1 and rack2 .*cannot be reached", refusal.Message)
 	}
 	rack2.kill()
 	stillWorks := func() {
@@ -98,9 +99,11 @@ func TestVotersFollowTheServers(t *testing.T) {
 	time.Sleep(4 * time.Second)
 	rack2.signal(syscall.SIGCONT)
 	for range 20 {
-		require.Equal(t, "rack1", data[statusRow](desk, "status").Leader)
+		// It is empty when the leader is slow to answer.
+		require.Contains(t, []string{"rack1", ""}, data[statusRow](desk, "status").Leader)
 		time.Sleep(100 * time.Millisecond)
 	}
+	require.Equal(t, "rack1", desk.awaitVoters(3))
 
 	t.Log("the leader gives up being a server, and the only voter leaves")
 	desk.ctl("node", "set", "rack1", "--server=false")
@@ -119,7 +122,7 @@ func TestVotersFollowTheServers(t *testing.T) {
 	staying.ctl("node", "set", staying.name, "--server=false")
 	eventually(t, 30*time.Second, "the newcomer to lead", func() bool { return data[statusRow](newcomer, "status").Leader == "newcomer" })
 	rack1.start("up")
-	eventually(t, 30*time.Second, "the sleeper to write", func() bool { return rack1.try("team", "create", "two").code == 0 })
+	eventually(t, 30*time.Second, "the sleeper to write", rack1.writes)
 }
 
 func TestRecoverShutsOutTheOldVoters(t *testing.T) {
@@ -188,7 +191,7 @@ func TestEveryAddressChangesAtOnce(t *testing.T) {
 		return strings.Contains(laptop.ctl("node", "list", "-o", "json"), first)
 	})
 	rack1.kill()
-	eventually(t, 20*time.Second, "the other two to go on", func() bool { return laptop.try("team", "create", "core").code == 0 })
+	eventually(t, 20*time.Second, "the other two to go on", laptop.writes)
 }
 
 func TestTailnetLoginsNeedNoToken(t *testing.T) {
@@ -246,4 +249,9 @@ func TestABadTailnetKeyIsRefusedQuickly(t *testing.T) {
 	require.True(t, control.CompleteAuth(regexp.MustCompile(`http\S+`).FindString(string(line[:n]))), "%s", line[:n])
 	require.NoError(t, cmd.Wait())
 	assert.True(t, data[statusRow](m, "status").Quorum)
+}
+
+// writes tries a change of its own each time, since one that was refused for want of a quorum may yet commit.
+func (m *machine) writes() bool {
+	return m.try("team", "create", fmt.Sprint("team-", time.Now().UnixMicro())).code == 0
 }

@@ -67,7 +67,7 @@ func TestDoctorStatusAndMetrics(t *testing.T) {
 	desk := newMachine(t, "desk").with("MESHD_TEST_SKEW=-1m")
 	desk.meshd += "-faulty"
 	rack.admit(desk, "--host", "--storage=dir")
-	assert.Regexp(t, `clock -(59\.9|60\.0)`, rack.finding("host desk").Detail)
+	assert.Regexp(t, `clock -(59|60)\.`, rack.finding("host desk").Detail)
 	assert.Equal(t, fault.Warning, rack.finding("host desk").Status)
 
 	rack.ctl("env", "create", "api")

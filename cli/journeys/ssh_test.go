@@ -64,7 +64,7 @@ func TestSSHWithTheRealPrograms(t *testing.T) {
 	newVisitor(t, through.(proxy.ContextDialer).DialContext, nil).await(http.StatusOK, "http://localhost:3000")
 
 	t.Log("a dropped line hangs up, and spares what was detached")
-	dropped := m.command("sh", "-c", `exec ~/bin/ssh -tt $H 'setsid sleep 601 </dev/null >/dev/null 2>&1 & sleep 0.2; touch begun; sleep 602'`)
+	dropped := m.command("sh", "-c", `exec ~/bin/ssh -tt $H 'setsid sleep 601 </dev/null >/dev/null 2>&1 & until pgrep -fx "sleep 601"; do sleep 0.05; done; touch begun; sleep 602'`)
 	background(t, dropped)
 	m.awaitFile(env, "begun")
 	require.NoError(t, dropped.Process.Kill())
