@@ -15,6 +15,9 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	"github.com/meshd-project/meshd/mesh/api"
 )
 
 // containers counts the guests that run as a workspace, on any host.
@@ -135,6 +138,27 @@ func TestAMoveTakesEverythingAlongAndFailsNoCall(t *testing.T) {
 		left, _ := filepath.Glob(filepath.Join(rack1.dir, "host/disks/*/upper/home/dev"))
 		return len(left) == 0
 	})
+}
+
+func TestAMoveWaitsForAClientToCollectItsOutput(t *testing.T) {
+	from := newMachine(t, "from")
+	from.meshd = filepath.Join(bin, "meshd-faulty")
+	m := found(t, "rack", "--storage=dir", slim())
+	m.admit(from, "--host", slim(), "--storage=dir")
+	m.ctl("env", "create", "api", "--node=from")
+	stop := filepath.Join(from.home(), "stop-at-staged")
+	require.NoError(t, os.WriteFile(stop, nil, 0o600))
+	move := background(t, m.meshctl("env", "move", "api", "rack", "--yes"))
+	eventually(t, time.Minute, "the copy", func() bool { return os.Remove(stop+".reached") == nil })
+	w := m.client().Workspace("api")
+	started, err := w.Tasks.Start(t.Context(), &api.StartRequest{Shell: "sleep 0.1; echo owed"})
+	require.NoError(t, err)
+	require.NoError(t, os.Remove(stop))
+	time.Sleep(600 * time.Millisecond)
+	out, err := w.Tasks.Read(t.Context(), &api.ReadRequest{Task: started.GetTask().GetId(), Wait: &api.Wait{Limit: durationpb.New(time.Minute), HeadBytes: 100}})
+	require.NoError(t, err)
+	assert.Equal(t, "owed\n", string(out.GetStdout().GetHead().GetData()))
+	assert.Zero(t, move().code)
 }
 
 func isClosed(c <-chan struct{}) bool {

@@ -188,7 +188,9 @@ type BootInfo struct {
 	// The guest knows of every changing call that it got within this time.
 	Remembers *durationpb.Duration `protobuf:"bytes,2,opt,name=remembers,proto3" json:"remembers,omitempty"`
 	// A command is running, or a terminal is doing something other than wait.
-	Busy          bool `protobuf:"varint,3,opt,name=busy,proto3" json:"busy,omitempty"`
+	Busy bool `protobuf:"varint,3,opt,name=busy,proto3" json:"busy,omitempty"`
+	// A foreground command is running, or has just ended and its client has yet to read how.
+	Awaited       bool `protobuf:"varint,4,opt,name=awaited,proto3" json:"awaited,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -240,6 +242,13 @@ func (x *BootInfo) GetRemembers() *durationpb.Duration {
 func (x *BootInfo) GetBusy() bool {
 	if x != nil {
 		return x.Busy
+	}
+	return false
+}
+
+func (x *BootInfo) GetAwaited() bool {
+	if x != nil {
+		return x.Awaited
 	}
 	return false
 }
@@ -1731,11 +1740,12 @@ var File_tasks_proto protoreflect.FileDescriptor
 const file_tasks_proto_rawDesc = "" +
 	"\n" +
 	"\vtasks.proto\x12\bmeshd.v1\x1a\x0fdirectory.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\n" +
-	"rule.proto\"p\n" +
+	"rule.proto\"\x8a\x01\n" +
 	"\bBootInfo\x12\x17\n" +
 	"\aboot_id\x18\x01 \x01(\tR\x06bootId\x127\n" +
 	"\tremembers\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\tremembers\x12\x12\n" +
-	"\x04busy\x18\x03 \x01(\bR\x04busy\"\xbe\x02\n" +
+	"\x04busy\x18\x03 \x01(\bR\x04busy\x12\x18\n" +
+	"\aawaited\x18\x04 \x01(\bR\aawaited\"\xbe\x02\n" +
 	"\vGuestConfig\x12\x15\n" +
 	"\x06env_id\x18\x01 \x01(\tR\x05envId\x12\x19\n" +
 	"\benv_name\x18\x02 \x01(\tR\aenvName\x12(\n" +

@@ -148,8 +148,8 @@ func settle(ctx context.Context, w *workspaces.Workspace, t *tending) {
 	defer cancel()
 	for busy, guest := true, w.Running(); busy && ctx.Err() == nil; time.Sleep(25 * time.Millisecond) {
 		if busy = t.changes.Load() > 0; !busy && guest != nil {
-			list, _ := api.NewTasksClient(guest).List(ctx, &emptypb.Empty{})
-			busy = slices.ContainsFunc(list.GetItems(), func(t *api.Task) bool { return t.GetExit() == nil && !t.GetBackground() && !t.GetTerminal() })
+			info, _ := api.NewGuestClient(guest).Boot(ctx, &emptypb.Empty{})
+			busy = info.GetAwaited()
 		}
 	}
 }

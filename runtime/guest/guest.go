@@ -124,7 +124,7 @@ func (l hostOnly) Accept() (net.Conn, error) {
 }
 
 func (g *guest) Boot(context.Context, *emptypb.Empty) (*api.BootInfo, error) {
-	return &api.BootInfo{BootId: g.ledger.BootID, Remembers: durationpb.New(g.ledger.Remembers()), Busy: g.tasks.Busy()}, nil
+	return &api.BootInfo{BootId: g.ledger.BootID, Remembers: durationpb.New(g.ledger.Remembers()), Busy: g.tasks.Busy(), Awaited: g.tasks.Awaited()}, nil
 }
 
 func (g *guest) Configure(_ context.Context, c *api.GuestConfig) (*emptypb.Empty, error) {

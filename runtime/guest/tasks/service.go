@@ -181,6 +181,16 @@ func (s *Service) Busy() bool {
 	})
 }
 
+// Awaited reports whether a foreground command runs, or has just ended and its client has yet to read how.
+func (s *Service) Awaited() bool {
+	const collectTime = 5 * time.Second
+	return slices.ContainsFunc(s.table.all(), func(t *task) bool {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		return !t.background && t.terminal == nil && !t.delivered && (t.exit == nil || time.Since(t.endedAt) < collectTime)
+	})
+}
+
 // EndForeground ends the foreground commands that earlier leases started. Terminals
 // stay for the next holder to look at: it is their input that is fenced.
 func (s *Service) EndForeground(below uint64) {
