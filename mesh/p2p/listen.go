@@ -40,8 +40,7 @@ func (h *Host) Serve(l net.Listener) {
 			case err != nil:
 				time.Sleep(acceptPause)
 			default:
-				h.unproved.add(conn)
-				go h.sort(conn)
+				go h.sort(h.unproved.add(conn))
 			}
 		}
 	}()

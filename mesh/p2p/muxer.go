@@ -21,7 +21,7 @@ type muxer struct{ host *Host }
 
 func (m muxer) NewConn(conn net.Conn, inbound bool, scope network.PeerScope) (network.MuxedConn, error) {
 	if inbound {
-		m.host.unproved.remove(conn)
+		m.host.unproved.remove(ends(conn))
 	}
 	config := *yamux.DefaultTransport
 	config.KeepAliveInterval, config.ConnectionWriteTimeout = keepAlive, writeTimeout

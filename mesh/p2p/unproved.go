@@ -3,6 +3,7 @@ package p2p
 import (
 	"fmt"
 	"net"
+	"slices"
 	"sync"
 )
 
@@ -10,27 +11,38 @@ const maxUnproved = 1024
 
 // unproved bounds the connections that have yet to prove a key. The oldest gives way, so those that stall keep nobody out.
 type unproved struct {
-	// recent and next belong to the goroutine that accepts.
-	recent [maxUnproved]accepted
-	next   int
-	// byEnds has those of recent that have proved none. libp2p wraps a connection, but its addresses stay.
-	byEnds sync.Map
+	mu      sync.Mutex
+	waiting []*accepted
 }
 
 type accepted struct {
 	net.Conn
+	among *unproved
+	// ends identifies it once libp2p has wrapped it.
 	ends string
 }
 
 func ends(conn net.Conn) string { return fmt.Sprint(conn.LocalAddr(), " ", conn.RemoteAddr()) }
 
-func (u *unproved) add(conn net.Conn) {
-	slot := &u.recent[u.next]
-	if u.byEnds.CompareAndDelete(slot.ends, slot.Conn) {
-		_ = slot.Close()
-	}
-	*slot, u.next = accepted{conn, ends(conn)}, (u.next+1)%maxUnproved
-	u.byEnds.Store(slot.ends, conn)
+func (a *accepted) Close() error {
+	a.among.remove(a.ends)
+	return a.Conn.Close()
 }
 
-func (u *unproved) remove(conn net.Conn) { u.byEnds.Delete(ends(conn)) }
+func (u *unproved) add(conn net.Conn) net.Conn {
+	a := &accepted{conn, u, ends(conn)}
+	u.mu.Lock()
+	u.waiting = append(u.waiting, a)
+	oldest, over := u.waiting[0], len(u.waiting) > maxUnproved
+	u.mu.Unlock()
+	if over {
+		_ = oldest.Close()
+	}
+	return a
+}
+
+func (u *unproved) remove(ends string) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	u.waiting = slices.DeleteFunc(u.waiting, func(a *accepted) bool { return a.ends == ends })
+}

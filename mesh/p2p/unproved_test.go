@@ -38,6 +38,17 @@ func TestStalledHandshakesAreBoundedAndKeepNobodyOut(t *testing.T) {
 	}
 	near, far := connect()
 
+	slow, err := dialTagged(t.Context(), TCP{}, l.Addr().String(), tagMain)
+	require.NoError(t, err)
+	defer slow.Close()
+	for range maxUnproved + 1 {
+		_, err := Who(t.Context(), TCP{}, l.Addr().String())
+		require.NoError(t, err)
+	}
+	require.NoError(t, slow.SetReadDeadline(time.Now().Add(100*time.Millisecond)))
+	_, err = io.Copy(io.Discard, slow)
+	assert.ErrorIs(t, err, os.ErrDeadlineExceeded, "connections that are over push none out")
+
 	stalled := make([]net.Conn, maxUnproved+1)
 	for i := range stalled {
 		stalled[i], err = dialTagged(t.Context(), TCP{}, l.Addr().String(), tagMain)

@@ -12,6 +12,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"sync"
 
 	"github.com/dustin/go-humanize"
 	"github.com/google/renameio/v2"
@@ -43,6 +44,8 @@ type Store struct {
 	Kind    string
 	root    string
 	backend backend
+	// discarding is shared by the removals that Discard has under way.
+	discarding sync.RWMutex
 }
 
 // Open opens the disks under dir. The kind is settled at the first use.
@@ -78,7 +81,10 @@ func Open(dir, kind string) (*Store, error) {
 }
 
 // Close ends background work. With release, nothing stays mounted.
-func (s *Store) Close(release bool) error { return s.backend.close(release) }
+func (s *Store) Close(release bool) error {
+	s.AwaitDiscarded()
+	return s.backend.close(release)
+}
 
 func (s *Store) path(id string) string { return filepath.Join(s.root, id) }
 

@@ -5,6 +5,7 @@ package disks
 import (
 	"cmp"
 	"errors"
+	"log/slog"
 	"os"
 	"path/filepath"
 	"strings"
@@ -68,9 +69,20 @@ func (s *Store) Discard(id string) error {
 	if s.Kind == Btrfs || id == "" || os.Rename(s.path(id), s.path(trash)) != nil {
 		return s.Remove(id)
 	}
-	// What this leaves goes at the next start.
-	go func() { _ = s.Remove(trash) }()
+	s.discarding.RLock()
+	go func() {
+		defer s.discarding.RUnlock()
+		if err := s.Remove(trash); err != nil {
+			slog.Warn("cannot remove a disk, until the next start", "error", err)
+		}
+	}()
 	return nil
+}
+
+// AwaitDiscarded returns when the disks given to Discard are gone.
+func (s *Store) AwaitDiscarded() {
+	s.discarding.Lock()
+	defer s.discarding.Unlock()
 }
 
 // personal visits the files of a disk that layout.IsPersonal names. No container may be changing it.
@@ -154,7 +166,11 @@ func copyDirs(from, to *os.Root, path string) {
 
 // Fits fails unless the host can spare so many more bytes beyond its node's reserve.
 func (s *Store) Fits(bytes int64) error {
-	if bytes > max(spare(filepath.Dir(s.root)), 0)+s.pooled() {
+	fits := func() bool { return bytes <= max(spare(filepath.Dir(s.root)), 0)+s.pooled() }
+	if fits() {
+		return nil
+	}
+	if s.AwaitDiscarded(); !fits() {
 		return errNoRoom
 	}
 	return nil

@@ -39,7 +39,7 @@ func (s *Store) Export(ctx context.Context, w io.Writer, disk, name string, writ
 		if err := errors.Join(err, configErr); err != nil {
 			return err
 		}
-		top, err := s.spool(writeLayer)
+		top, err := s.spool(ctx, writeLayer)
 		if err != nil {
 			return err
 		}
@@ -69,17 +69,19 @@ type spooled struct {
 	file *os.File
 }
 
-func (s *Store) spool(write func(io.Writer) error) (spooled, error) {
+func (s *Store) spool(ctx context.Context, write func(io.Writer) error) (spooled, error) {
 	f, err := os.OpenFile(filepath.Dir(s.base.scratch), os.O_RDWR|unix.O_TMPFILE, 0o600)
 	if err != nil {
 		return spooled{}, err
 	}
+	defer context.AfterFunc(ctx, func() { _ = f.Close() })()
 	digester := digest.Canonical.Digester()
 	buffered := bufio.NewWriterSize(io.MultiWriter(f, digester.Hash()), pieceSize)
 	err = cmp.Or(write(buffered), buffered.Flush())
 	size, seekErr := f.Seek(0, io.SeekCurrent)
-	if err := cmp.Or(err, seekErr); err != nil {
-		return spooled{}, errors.Join(err, f.Close())
+	if err := cmp.Or(context.Cause(ctx), err, seekErr); err != nil {
+		_ = f.Close()
+		return spooled{}, err
 	}
 	return spooled{ocispec.Descriptor{MediaType: ocispec.MediaTypeImageLayer, Digest: digester.Digest(), Size: size}, f}, nil
 }

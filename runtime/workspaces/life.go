@@ -294,6 +294,7 @@ func (w *Workspace) Purge(ctx context.Context) error {
 		warn("remove a disk", w.m.Disks.Remove(s.disk))
 	}
 	defer w.reopen()
+	w.m.Disks.AwaitDiscarded()
 	if err := errors.Join(os.RemoveAll(w.m.vaultDir(w.ID)), w.removeSnapshots(nil), w.m.removeDisk(ctx, w.Record().GetDisk())); err != nil {
 		return err
 	}

@@ -126,9 +126,13 @@ type rotating struct{ *lumberjack.Logger }
 
 func (r rotating) Write(line []byte) (int, error) {
 	defer r.takeStderr()
-	// The logger appends only to a file that it has reopened, and would otherwise write over what came by stderr.
-	defer r.Close()
-	return r.Logger.Write(line)
+	before, _ := os.Stat(r.Filename)
+	n, err := r.Logger.Write(line)
+	// The logger appends only to a file that it has reopened. In a new one it would write over what comes by stderr.
+	if now, _ := os.Stat(r.Filename); !os.SameFile(before, now) {
+		_ = r.Close()
+	}
+	return n, err
 }
 
 func (r rotating) takeStderr() {

@@ -35,6 +35,8 @@ type session struct {
 	task atomic.Pointer[api.Task]
 	// size is the terminal's latest.
 	size atomic.Pointer[api.TerminalSize]
+	// resized tells followSize to look again.
+	resized chan struct{}
 }
 
 func (s *Server) session(ctx context.Context, opening ssh.NewChannel, user string) {
@@ -42,7 +44,7 @@ func (s *Server) session(ctx context.Context, opening ssh.NewChannel, user strin
 	if err != nil {
 		return
 	}
-	t := &session{Server: s, channel: channel}
+	t := &session{Server: s, channel: channel, resized: make(chan struct{}, 1)}
 	if user != OwnUser {
 		t.request.User = user
 	}
@@ -55,7 +57,7 @@ func (s *Server) session(ctx context.Context, opening ssh.NewChannel, user strin
 	for request := range requests {
 		ok, begins := false, false
 		if request.Type == "window-change" {
-			ok = t.resize(ctx, request.Payload)
+			ok = t.resize(request.Payload)
 		} else if !begun {
 			ok, begins = t.prepare(request)
 		}
@@ -105,19 +107,28 @@ func (t *session) prepare(request *ssh.Request) (ok, begins bool) {
 	return true, true
 }
 
-func (t *session) resize(ctx context.Context, payload []byte) bool {
+func (t *session) resize(payload []byte) bool {
 	var size struct{ Columns, Rows, Width, Height uint32 }
 	if ssh.Unmarshal(payload, &size) != nil {
 		return false
 	}
 	t.size.Store(terminalSize(size.Columns, size.Rows))
-	t.applySize(ctx)
+	select {
+	case t.resized <- struct{}{}:
+	default:
+	}
 	return true
 }
 
-func (t *session) applySize(ctx context.Context) {
-	if task, size := t.task.Load(), t.size.Load(); task != nil && size != nil {
-		_ = t.Workspace.Resize(ctx, task.GetId(), size)
+// followSize skips the sizes that a window has passed through while the program redrew.
+func (t *session) followSize(ctx context.Context, task string) {
+	for {
+		select {
+		case <-t.resized:
+			_ = t.Workspace.Resize(ctx, task, t.size.Load())
+		case <-ctx.Done():
+			return
+		}
 	}
 }
 
@@ -132,7 +143,7 @@ func (t *session) run(ctx context.Context) {
 	defer cancel()
 	out, err := t.Workspace.Run(running, &t.request, client.Streams{Stdin: t.channel, Stdout: stdout, Stderr: t.channel.Stderr(), Started: func(task *api.Task) {
 		t.task.Store(task)
-		t.applySize(ctx)
+		go t.followSize(ctx, task.GetId())
 		context.AfterFunc(ctx, cancel)
 	}})
 	status, complaint := out.GetTask().GetExit().GetCode(), out.GetTask().GetExit().Explain()
