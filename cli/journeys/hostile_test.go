@@ -83,6 +83,8 @@ func TestAHostileWorkspaceCostsOnlyItsOwnShare(t *testing.T) {
 	othersWork("a guest that does not answer")
 	m.ctl("env", "cold-reset", "wild")
 	assert.Contains(t, wait().stderr, "stopped during the call")
+	// Go keeps half a KiB for each goroutine of the most that it has had at once, and each of the connections had several.
+	before.Heap += 16
 	m.staysNear(before)
 }
 
