@@ -62,13 +62,16 @@ func (s queueService) Start(ctx context.Context, r *api.RunRequest) (run *api.Ru
 }
 
 func (s queueService) List(ctx context.Context, f *api.RunFilter) (*api.RunList, error) {
+	// Guests that do not answer delay it by no more than this.
+	ctx, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
 	list := &api.RunList{}
 	for _, w := range s.h.manager.All() {
 		env := s.h.Env(w.ID)
 		if env == nil || env.GetDeletedAt() != nil || !s.h.dir.Roster().MayUse(caller.From(ctx).Member(), env) || f.GetEnv() != "" && f.GetEnv() != w.ID {
 			continue
 		}
-		for _, r := range w.Record().GetRuns() {
+		for _, r := range currentRuns(ctx, w) {
 			if (f.State == nil || f.GetState() == r.GetState()) && slices.Contains([]string{"", r.GetMember()}, f.GetMember()) && slices.Contains([]string{"", r.GetRequest().GetProvider()}, f.GetProvider()) {
 				r = proto.CloneOf(r)
 				r.EnvName, list.Items = env.GetName(), append(list.Items, r)
@@ -79,12 +82,30 @@ func (s queueService) List(ctx context.Context, f *api.RunFilter) (*api.RunList,
 	return list, nil
 }
 
-func (h *Host) keepRuns(w *workspaces.Workspace, list *api.RunList) error {
+// currentRuns asks the guest while any run may be changing, since the record is a moment behind what its client has been told.
+func currentRuns(ctx context.Context, w *workspaces.Workspace) []*api.Run {
+	if guest := w.Running(); guest != nil && hasActiveRuns(w) {
+		list, err := api.NewAgentsClient(guest).Watch(ctx, &api.RunList{})
+		if runs, refusal := ownRuns(w, list); err == nil && refusal == nil {
+			return runs
+		}
+	}
+	return w.Record().GetRuns()
+}
+
+func ownRuns(w *workspaces.Workspace, list *api.RunList) ([]*api.Run, error) {
 	if proto.Size(list) > maxRunList {
-		return fault.New(fault.TooLarge, "the workspace's guest has reported more of its runs than there can be")
+		return nil, fault.New(fault.TooLarge, "the workspace's guest has reported more of its runs than there can be")
 	}
 	// A run's id leads to its workspace, so a guest must not pass one off as another's.
-	runs := slices.DeleteFunc(list.GetItems(), func(r *api.Run) bool { return api.EnvOf(r.GetId()) != w.ID })
+	return slices.DeleteFunc(list.GetItems(), func(r *api.Run) bool { return api.EnvOf(r.GetId()) != w.ID }), nil
+}
+
+func (h *Host) keepRuns(w *workspaces.Workspace, list *api.RunList) error {
+	runs, err := ownRuns(w, list)
+	if err != nil {
+		return err
+	}
 	h.queue.update(w.ID, runs)
 	return w.KeepRuns(runs)
 }

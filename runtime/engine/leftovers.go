@@ -25,10 +25,11 @@ func (e *Engine) unmountLayers() (err error) {
 	return err
 }
 
-// removeStrayBundles removes the directories that a shim was still writing to when a restarted containerd gave them up.
+// removeStrayBundles removes the directories that a shim, or the runc of a killed one, was still writing to when containerd gave them up.
 func (e *Engine) removeStrayBundles(ctx context.Context) {
 	bundles, _ := filepath.Glob(filepath.Join(e.RunDir, "containerd", "*.task", namespace, "*"))
-	for _, bundle := range bundles {
+	states, _ := filepath.Glob(filepath.Join(e.RunDir, "runc", namespace, "*"))
+	for _, bundle := range append(bundles, states...) {
 		// containerd puts a dot before the name of one that it is removing.
 		id := strings.TrimPrefix(filepath.Base(bundle), ".")
 		e.mu.Lock()
