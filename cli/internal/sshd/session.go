@@ -31,8 +31,6 @@ type session struct {
 	*Server
 	channel ssh.Channel
 	request api.StartRequest
-	// task is set once it has started.
-	task atomic.Pointer[api.Task]
 	// size is the terminal's latest.
 	size atomic.Pointer[api.TerminalSize]
 	// resized tells followSize to look again.
@@ -141,18 +139,19 @@ func (t *session) run(ctx context.Context) {
 	// A client that leaves at once must not keep the task's id from being learnt.
 	running, cancel := context.WithCancel(context.WithoutCancel(ctx))
 	defer cancel()
+	var started *api.Task
 	out, err := t.Workspace.Run(running, &t.request, client.Streams{Stdin: t.channel, Stdout: stdout, Stderr: t.channel.Stderr(), Started: func(task *api.Task) {
-		t.task.Store(task)
+		started = task
 		go t.followSize(ctx, task.GetId())
 		context.AfterFunc(ctx, cancel)
 	}})
 	status, complaint := out.GetTask().GetExit().GetCode(), out.GetTask().GetExit().Explain()
 	if err != nil {
 		status, complaint = exitFailed, fault.From(err).Error()
-		if task := t.task.Load(); task != nil && !fault.Is(err, fault.LeaseHeld, fault.LeaseNotHeld) {
+		if started != nil && !fault.Is(err, fault.LeaseHeld, fault.LeaseNotHeld) {
 			leaving, cancel := context.WithTimeout(context.WithoutCancel(ctx), hangUpTime)
 			defer cancel()
-			_ = t.Workspace.HangUp(leaving, task.GetId())
+			_ = t.Workspace.HangUp(leaving, started.GetId())
 		}
 	}
 	if complaint != "" {
