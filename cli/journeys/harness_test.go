@@ -401,6 +401,3 @@ func atOnce(n int, do func(int)) {
 	}
 	all.Wait()
 }
-
-// slack is added to a promised time, for starting meshctl on a machine that other tests keep busy.
-const slack = 2 * time.Second

@@ -59,7 +59,7 @@ func TestBridgesHoldLeasesByThemselves(t *testing.T) {
 	assert.Equal(t, token, items[leaseRow](bob, "lease", "list")[0].Token, "renewed past its time to live")
 
 	require.NoError(t, second.bridge.Process.Kill())
-	took := eventually(t, 1400*time.Millisecond, "bob to get in after a bridge is killed", func() bool { return bob.try("exec", "true").code == 0 })
+	took := eventually(t, time.Second, "bob to get in after a bridge is killed", func() bool { return bob.try("exec", "true").code == 0 })
 	t.Logf("the next member got in %s after the kill", took.Round(time.Millisecond))
 
 	t.Log("a hold ends when it is idle, when it is released, and when its machine vanishes")
@@ -156,7 +156,7 @@ func TestRemovalCutsStreamsAndFreesLeases(t *testing.T) {
 		assert.Empty(t, alice.holder())
 		assert.NotZero(t, wait().code)
 		t.Logf("%s: the stream ended after %s", removal, time.Since(began).Round(time.Millisecond))
-		assert.Less(t, time.Since(began), time.Second+slack, removal)
+		assert.Less(t, time.Since(began), time.Second, removal)
 		alice.sh("api", "! pgrep -x sleep")
 	}
 	bob.refused("NOT_A_MEMBER", "env", "list")

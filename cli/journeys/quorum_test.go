@@ -43,8 +43,8 @@ func TestWorkGoesOnWithoutAQuorum(t *testing.T) {
 	for _, m := range []*machine{alice, rack3} {
 		began := time.Now()
 		refusal := m.refused("NO_QUORUM", "team", "create", "late")
-		assert.Less(t, time.Since(began), 3*time.Second+slack)
-		assert.Regexp(t, "rack1 and rack2 .*cannot be reached", refusal.Message)
+		assert.Less(t, time.Since(began), 3*time.Second)
+		assert.Contains(t, refusal.Message, "rack1 and rack2 cannot be reached")
 	}
 	rack2.kill()
 	stillWorks := func() {
