@@ -144,8 +144,12 @@ func awaitLinks(machines ...*machine) {
 func assertNowhere(t *testing.T, dir, token string) {
 	parsed, err := invite.Parse(token)
 	require.NoError(t, err)
-	log, err := os.ReadFile(filepath.Join(dir, "raft", "log.db"))
-	require.NoError(t, err)
+	var log []byte
+	for _, name := range []string{"journal", "log.db"} {
+		content, err := os.ReadFile(filepath.Join(dir, "raft", name))
+		require.NoError(t, err)
+		log = append(log, content...)
+	}
 	assert.True(t, strings.Contains(string(log), string(invite.Hash(parsed.GetSecret()))))
 	assert.False(t, strings.Contains(string(log), string(parsed.GetSecret())))
 }

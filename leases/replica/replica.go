@@ -180,7 +180,7 @@ func (r *Replica) Propose(ctx context.Context, caller string, cmd *api.Command) 
 	if err := await(ctx, future); err != nil {
 		return 0, err
 	}
-	r.transport.announce()
+	r.transport.announce(caller)
 	refusal, _ := future.Response().(error)
 	return future.Index(), refusal
 }

@@ -17,7 +17,6 @@ import (
 
 const (
 	keptSnapshots = 2
-	cachedEntries = 512
 	// reserve is set aside for the log, so that it can record a delete on a full disk.
 	reserve = 64 << 20
 )
@@ -25,16 +24,10 @@ const (
 // store is what a replica keeps on disk.
 type store struct {
 	bolt      *raftboltdb.BoltStore
-	log       raft.LogStore
+	log       *journal
 	snapshots raft.SnapshotStore
 	fsm       *fsm
 }
-
-// gapless tells Raft to discard the whole log when it installs a snapshot.
-// After a recovery, what a host had before belongs to another history.
-type gapless struct{ *raftboltdb.BoltStore }
-
-func (gapless) IsMonotonic() bool { return true }
 
 // openStore opens the files in dir, and brings the state up to what they hold.
 func openStore(dir string, s *state.State, record func(*api.AuditRecord)) (_ *store, err error) {
@@ -64,7 +57,7 @@ func openStore(dir string, s *state.State, record func(*api.AuditRecord)) (_ *st
 	if err := preallocate(path, reserve); err != nil {
 		slog.Warn("cannot reserve disk space for the Raft log", "error", err)
 	}
-	if st.log, err = raft.NewLogCache(cachedEntries, gapless{st.bolt}); err != nil {
+	if st.log, err = openJournal(filepath.Join(dir, "journal"), st.bolt); err != nil {
 		return nil, err
 	}
 	return st, st.fsm.replay(st.snapshots, st.log)
@@ -72,6 +65,9 @@ func openStore(dir string, s *state.State, record func(*api.AuditRecord)) (_ *st
 
 func (st *store) close() error {
 	var errs []error
+	if st.log != nil {
+		errs = append(errs, st.log.file.Close())
+	}
 	if st.bolt != nil {
 		errs = append(errs, st.bolt.Close())
 	}

@@ -9,6 +9,8 @@ import (
 
 const (
 	resendPause = 100 * time.Millisecond
+	// tellPause follows each telling of a commit. In a burst, the next entry then carries most of them.
+	tellPause = 5 * time.Millisecond
 	// listenerPause is added between the heartbeats of a host with no vote, which starts no election if one is late.
 	listenerPause = 300 * time.Millisecond
 )
@@ -38,6 +40,8 @@ type follower struct {
 	// has is a request with no entries, which names the last that the follower has accepted and the commit that it knows of.
 	has     raft.AppendEntriesRequest
 	telling bool
+	// hurry ends a tellPause.
+	hurry chan struct{}
 }
 
 func (t *leaderTransport) AppendEntries(id raft.ServerID, target raft.ServerAddress, args *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse) error {
@@ -69,17 +73,20 @@ func (t *leaderTransport) accepted(id raft.ServerID, has raft.AppendEntriesReque
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.followers[id] == nil {
-		t.followers[id] = &follower{}
+		t.followers[id] = &follower{hurry: make(chan struct{}, 1)}
 	}
 	t.followers[id].has = has
 	t.tell(id, t.followers[id])
 }
 
-// announce is to be called after each commit.
-func (t *leaderTransport) announce() {
+// announce is to be called after each commit. The node that has proposed it may be waiting to read it.
+func (t *leaderTransport) announce(proposer string) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for id, f := range t.followers {
+		if string(id) == proposer && len(f.hurry) == 0 {
+			f.hurry <- struct{}{}
+		}
 		t.tell(id, f)
 	}
 }
@@ -94,6 +101,10 @@ func (t *leaderTransport) tell(id raft.ServerID, f *follower) {
 	go func(request raft.AppendEntriesRequest) {
 		// If this is lost, Raft's own timeout makes up for it.
 		_ = t.NetworkTransport.AppendEntries(id, raft.ServerAddress(id), &request, &raft.AppendEntriesResponse{})
+		select {
+		case <-f.hurry:
+		case <-time.After(tellPause):
+		}
 		t.mu.Lock()
 		defer t.mu.Unlock()
 		f.telling = false

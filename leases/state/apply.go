@@ -3,7 +3,6 @@ package state
 import (
 	"cmp"
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/meshd-project/meshd/mesh/api"
@@ -37,7 +36,7 @@ func (s *State) Apply(index uint64, cmd *api.Command) ([]*api.AuditRecord, error
 	if len(cmd.GetId()) > maxIDLength {
 		return nil, fault.New(fault.Invalid, "the command's id is too long")
 	}
-	if cmd.GetId() != "" && slices.Contains(s.recent, cmd.GetId()) {
+	if s.isRecent[cmd.GetId()] {
 		return nil, nil
 	}
 	t := &txn{State: s, Roster: Roster{s.roster}, at: index, now: cmd.GetTime().AsTime()}
@@ -53,7 +52,7 @@ func (s *State) Apply(index uint64, cmd *api.Command) ([]*api.AuditRecord, error
 		t.pruneSecrets()
 	}
 	if cmd.GetId() != "" {
-		s.recent = append(s.recent[max(0, len(s.recent)-recentCommands+1):], cmd.GetId())
+		s.remember(cmd.GetId())
 	}
 	for _, e := range t.events {
 		e.Time, e.Index, e.From = cmd.GetTime(), index, t.caller.GetName()

@@ -36,10 +36,11 @@ type State struct {
 	changed chan struct{}
 
 	// The rest is derived.
-	named  map[envName]*api.Env
-	leased map[string]*api.Env
-	onNode map[string]int
-	quota  map[envName]int
+	isRecent map[string]bool
+	named    map[envName]*api.Env
+	leased   map[string]*api.Env
+	onNode   map[string]int
+	quota    map[envName]int
 	// kept counts the workspaces whose files a node has, and placed those of one owner.
 	kept   map[string]int
 	placed map[envName]int
@@ -71,9 +72,21 @@ func (s *State) reset(v *api.View) {
 	s.roster, s.invites, s.recent = v.GetRoster(), v.GetInvites(), slices.Clone(v.GetRecentCommands())
 	s.envs, s.leased = map[string]*api.Env{}, map[string]*api.Env{}
 	s.named, s.quota, s.onNode = map[envName]*api.Env{}, map[envName]int{}, map[string]int{}
-	s.kept = map[string]int{}
+	s.kept, s.isRecent = map[string]int{}, map[string]bool{}
+	for _, id := range s.recent {
+		s.isRecent[id] = true
+	}
 	s.placed, s.exposed, s.domains = map[envName]int{}, map[uint32]*api.Env{}, map[string]*api.Env{}
 	s.secrets, s.changes, s.wholeAt = v.GetSecrets(), nil, v.GetIndex()
+}
+
+// remember notes the id of a command that has taken effect.
+func (s *State) remember(id string) {
+	if len(s.recent) >= recentCommands {
+		delete(s.isRecent, s.recent[0])
+		s.recent = s.recent[1:]
+	}
+	s.recent, s.isRecent[id] = append(s.recent, id), true
 }
 
 func (s *State) advance(index uint64) {

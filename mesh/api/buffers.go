@@ -2,7 +2,6 @@ package api
 
 import (
 	"math/bits"
-	"net"
 	"sync"
 
 	"google.golang.org/grpc/experimental"
@@ -27,12 +26,4 @@ func (p *bufferPool) Put(buffer *[]byte) {
 	if size := uint(cap(*buffer)); size > 0 {
 		p[bits.Len(size)-1].Put(buffer)
 	}
-}
-
-// Widen lets a Unix socket hold several messages of a transfer, so that its two ends wake each other less often.
-func Widen(conn net.Conn) net.Conn {
-	if socket, ok := conn.(*net.UnixConn); ok {
-		_ = socket.SetWriteBuffer(4 * ioSize)
-	}
-	return conn
 }

@@ -16,6 +16,7 @@ import (
 
 	"github.com/meshd-project/meshd/mesh/api"
 	"github.com/meshd-project/meshd/mesh/api/fault"
+	"github.com/meshd-project/meshd/mesh/api/socket"
 	"github.com/meshd-project/meshd/mesh/statedir"
 )
 
@@ -58,10 +59,10 @@ func Over(dial func(context.Context) (net.Conn, error)) *Client {
 func Dial(ctx context.Context, sockets []string) (net.Conn, error) {
 	failure := fault.New(fault.NodeNotRunning, "meshd is not running on this machine").
 		Fix("start it with `sudo meshd up -d` or `meshd join INVITE -d`, or give its --state-dir")
-	for _, socket := range sockets {
-		conn, err := new(net.Dialer).DialContext(ctx, "unix", socket)
+	for _, path := range sockets {
+		conn, err := new(net.Dialer).DialContext(ctx, "unix", path)
 		if err == nil {
-			return api.Widen(conn), nil
+			return socket.Tune(conn), nil
 		}
 		if errors.Is(err, fs.ErrPermission) {
 			failure = fault.New(fault.NotAllowed, "meshd admits only root and the user who started it").

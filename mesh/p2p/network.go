@@ -10,6 +10,7 @@ import (
 	"syscall"
 
 	"github.com/meshd-project/meshd/mesh/api/fault"
+	"github.com/meshd-project/meshd/mesh/api/socket"
 )
 
 // Network is what the mesh rides on: the machine's own TCP, or a tailnet.
@@ -26,7 +27,11 @@ type TCP struct{}
 
 // Dial implements Network.
 func (TCP) Dial(ctx context.Context, addr string) (net.Conn, error) {
-	return new(net.Dialer).DialContext(ctx, "tcp", addr)
+	conn, err := new(net.Dialer).DialContext(ctx, "tcp", addr)
+	if err != nil {
+		return nil, err
+	}
+	return socket.Tune(conn), nil
 }
 
 // Listen implements Network.
@@ -39,7 +44,7 @@ func (TCP) Listen(addr string) (net.Listener, error) {
 	case err != nil:
 		return nil, fault.New(fault.Setup, "%v", err).Fix("give an address of this machine with --listen HOST:PORT")
 	}
-	return l, nil
+	return socket.Tuned(l), nil
 }
 
 // Advertise implements Network.

@@ -6,7 +6,7 @@ import (
 
 	"google.golang.org/grpc/peer"
 
-	"github.com/meshd-project/meshd/mesh/api"
+	"github.com/meshd-project/meshd/mesh/api/socket"
 )
 
 // user is the address of a client of the node's own socket.
@@ -32,7 +32,7 @@ func (l identifying) Accept() (net.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	return identified{api.Widen(conn), user{l.Addr(), userOf(conn)}}, nil
+	return identified{socket.Tune(conn), user{l.Addr(), userOf(conn)}}, nil
 }
 
 // User is the id of the local user who has made a call, or -1.

@@ -15,6 +15,7 @@ import (
 
 	"github.com/meshd-project/meshd/mesh/api"
 	"github.com/meshd-project/meshd/mesh/api/fault"
+	"github.com/meshd-project/meshd/mesh/api/socket"
 )
 
 const (
@@ -62,12 +63,12 @@ func (e *Edge) bind(port int) error {
 		return err
 	}
 	if v6, err := net.Listen("tcp6", fmt.Sprint("[::1]:", port)); err == nil {
-		e.serve(v6, e.findLocal)
+		e.serve(socket.Tuned(v6), e.findLocal)
 	} else if probe, unusable := net.Listen("tcp6", "[::1]:0"); unusable == nil {
 		return errors.Join(err, probe.Close(), v4.Close())
 	}
 	e.localPort = port
-	e.serve(v4, e.findLocal)
+	e.serve(socket.Tuned(v4), e.findLocal)
 	return nil
 }
 

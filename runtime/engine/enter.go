@@ -11,8 +11,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/meshd-project/meshd/mesh/api"
 	"github.com/meshd-project/meshd/mesh/api/fault"
+	"github.com/meshd-project/meshd/mesh/api/socket"
 	"github.com/meshd-project/meshd/runtime/layout"
 )
 
@@ -64,7 +64,7 @@ func (c *Container) DialGuest(ctx context.Context) (net.Conn, error) {
 			if pid, err := layout.PeerPID(conn); err != nil || pid != c.pid {
 				return nil, errors.Join(errors.New("a process other than the guest has its socket"), err, conn.Close())
 			}
-			return api.Widen(conn), nil
+			return socket.Tune(conn), nil
 		}
 		time.Sleep(500 * time.Microsecond)
 	}

@@ -23,6 +23,7 @@ import (
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/meshd-project/meshd/mesh/api"
+	"github.com/meshd-project/meshd/mesh/api/socket"
 	"github.com/meshd-project/meshd/mesh/api/tunnel"
 	"github.com/meshd-project/meshd/runtime/guest/agents"
 	"github.com/meshd-project/meshd/runtime/guest/calls"
@@ -117,7 +118,7 @@ func (l hostOnly) Accept() (net.Conn, error) {
 			return nil, err
 		}
 		if pid, err := layout.PeerPID(conn); err == nil && pid == 0 {
-			return api.Widen(conn), nil
+			return socket.Tune(conn), nil
 		}
 		_ = conn.Close()
 	}

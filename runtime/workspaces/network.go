@@ -14,6 +14,7 @@ import (
 
 	"github.com/meshd-project/meshd/mesh/api"
 	"github.com/meshd-project/meshd/mesh/api/fault"
+	"github.com/meshd-project/meshd/mesh/api/socket"
 	"github.com/meshd-project/meshd/runtime/gateway"
 	"github.com/meshd-project/meshd/runtime/layout"
 )
@@ -59,29 +60,24 @@ func (w *Workspace) Dial(ctx context.Context, port uint16) (net.Conn, error) {
 		}
 		return nil, failure
 	}
-	return &wakingConn{conn.(*net.TCPConn), w, sync.OnceFunc(visit.Leave)}, nil
+	return &wakingConn{socket.Tune(conn), w, sync.OnceFunc(visit.Leave)}, nil
 }
 
 // wakingConn thaws a workspace that was put to sleep with the connection open.
 type wakingConn struct {
-	halfCloser
+	socket.Conn
 	w     *Workspace
 	leave func()
 }
 
-type halfCloser interface {
-	net.Conn
-	CloseWrite() error
-}
-
 func (c *wakingConn) Write(data []byte) (int, error) {
 	c.w.Nudge()
-	return c.halfCloser.Write(data)
+	return c.Conn.Write(data)
 }
 
 func (c *wakingConn) Close() error {
 	c.leave()
-	return c.halfCloser.Close()
+	return c.Conn.Close()
 }
 
 // Nudge begins to thaw a sleeping workspace, and starts no stopped one.
@@ -102,9 +98,9 @@ func listening(pid int) (ports []uint64) {
 	}
 	v4, _ := fs.NetTCP()  //nolint:staticcheck // Its replacement needs a socket in the namespace.
 	v6, _ := fs.NetTCP6() //nolint:staticcheck
-	for _, socket := range slices.Concat(v4, v6) {
-		if socket.St == listen {
-			ports = append(ports, socket.LocalPort)
+	for _, s := range slices.Concat(v4, v6) {
+		if s.St == listen {
+			ports = append(ports, s.LocalPort)
 		}
 	}
 	slices.Sort(ports)

@@ -2,6 +2,11 @@
 
 package replica
 
-import "errors"
+import (
+	"errors"
+	"os"
+)
+
+const syncData = os.O_SYNC
 
 func preallocate(string, int64) error { return errors.ErrUnsupported }

@@ -1,0 +1,197 @@
+package replica
+
+import (
+	"bytes"
+	"crypto/rand"
+	"encoding/binary"
+	"errors"
+	"hash/crc32"
+	"io"
+	"os"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"github.com/hashicorp/raft"
+	raftboltdb "github.com/hashicorp/raft-boltdb/v2"
+)
+
+// journalSize holds a few hundred entries.
+const journalSize = 64 << 10
+
+var saltKey = []byte("JournalSalt")
+
+// journal is Raft's log. The newest entries are in a file that is overwritten in place, which takes
+// one sync where bbolt takes two and ten times the processor. They move to bbolt when it is full.
+//
+// The file is a row of records, one for each write: a recordHeader, then an entryHeader, the data and the extensions of
+// each entry. The row ends at the first record that is torn or lacks the salt, which changes whenever the entries have moved.
+type journal struct {
+	bolt *raftboltdb.BoltStore
+	file *os.File
+
+	// writing is held across each change, and guards salt and used.
+	writing sync.Mutex
+	salt    [16]byte
+	used    int
+
+	mu sync.RWMutex
+	// tail is what the file has. Its indexes are consecutive.
+	tail []*raft.Log
+}
+
+type recordHeader struct {
+	Salt      [16]byte
+	Size, Sum uint32
+}
+
+type entryHeader struct {
+	Index, Term      uint64
+	AppendedAt       int64
+	Type             raft.LogType
+	Data, Extensions uint32
+}
+
+// openJournal moves what the file has to bbolt, and makes the file if there is none.
+func openJournal(path string, bolt *raftboltdb.BoltStore) (*journal, error) {
+	file, err := os.OpenFile(path, os.O_RDWR|os.O_CREATE|syncData, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	j := &journal{bolt: bolt, file: file}
+	if err := j.recover(); err != nil {
+		return nil, errors.Join(err, file.Close())
+	}
+	return j, nil
+}
+
+func (j *journal) recover() error {
+	content, err := io.ReadAll(j.file)
+	if err != nil {
+		return err
+	}
+	if salt, err := j.bolt.Get(saltKey); err == nil {
+		j.tail = decodeRecords(content, salt)
+	} else if !errors.Is(err, raftboltdb.ErrKeyNotFound) {
+		return err
+	}
+	if len(content) < journalSize {
+		dir, err := os.Open(filepath.Dir(j.file.Name()))
+		if err != nil {
+			return err
+		}
+		_, err = j.file.Write(make([]byte, journalSize-len(content)))
+		if err := errors.Join(err, dir.Sync(), dir.Close()); err != nil {
+			return err
+		}
+	}
+	return j.drain()
+}
+
+func encodeRecord(salt [16]byte, entries []*raft.Log) []byte {
+	var body []byte
+	for _, e := range entries {
+		body, _ = binary.Append(body, binary.BigEndian, entryHeader{e.Index, e.Term, e.AppendedAt.UnixMicro(), e.Type, uint32(len(e.Data)), uint32(len(e.Extensions))})
+		body = append(append(body, e.Data...), e.Extensions...)
+	}
+	record, _ := binary.Append(nil, binary.BigEndian, recordHeader{salt, uint32(len(body)), crc32.ChecksumIEEE(body)})
+	return append(record, body...)
+}
+
+func decodeRecords(content, salt []byte) (entries []*raft.Log) {
+	for file, r := bytes.NewBuffer(content), (recordHeader{}); binary.Read(file, binary.BigEndian, &r) == nil && bytes.Equal(r.Salt[:], salt); {
+		body := bytes.NewBuffer(file.Next(int(r.Size)))
+		if crc32.ChecksumIEEE(body.Bytes()) != r.Sum {
+			break
+		}
+		for e := (entryHeader{}); binary.Read(body, binary.BigEndian, &e) == nil; {
+			entries = append(entries, &raft.Log{
+				Index: e.Index, Term: e.Term, AppendedAt: time.UnixMicro(e.AppendedAt), Type: e.Type, Data: body.Next(int(e.Data)), Extensions: body.Next(int(e.Extensions)),
+			})
+		}
+	}
+	return entries
+}
+
+// drain moves the entries to bbolt. If it is cut short, doing it again does no harm. The caller holds writing.
+func (j *journal) drain() error {
+	var salt [16]byte
+	_, _ = rand.Read(salt[:])
+	if err := j.bolt.StoreLogs(j.tail); err != nil {
+		return err
+	}
+	// After a failure either salt may be the stored one, so the file counts as full.
+	j.used = journalSize
+	if err := j.bolt.Set(saltKey, salt[:]); err != nil {
+		return err
+	}
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.salt, j.used, j.tail = salt, 0, nil
+	return nil
+}
+
+func (j *journal) StoreLog(entry *raft.Log) error { return j.StoreLogs([]*raft.Log{entry}) }
+
+func (j *journal) StoreLogs(entries []*raft.Log) error {
+	j.writing.Lock()
+	defer j.writing.Unlock()
+	record := encodeRecord(j.salt, entries)
+	if j.used+len(record) > journalSize || len(j.tail) > 0 && entries[0].Index != j.tail[len(j.tail)-1].Index+1 {
+		if err := j.drain(); err != nil {
+			return err
+		}
+		return j.bolt.StoreLogs(entries)
+	}
+	if _, err := j.file.WriteAt(record, int64(j.used)); err != nil {
+		return err
+	}
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.used, j.tail = j.used+len(record), append(j.tail, entries...)
+	return nil
+}
+
+func (j *journal) DeleteRange(from, to uint64) error {
+	j.writing.Lock()
+	defer j.writing.Unlock()
+	if err := j.drain(); err != nil {
+		return err
+	}
+	return j.bolt.DeleteRange(from, to)
+}
+
+// recent is to be called before bbolt is read, since entries move from the one to the other.
+func (j *journal) recent() []*raft.Log {
+	j.mu.RLock()
+	defer j.mu.RUnlock()
+	return j.tail
+}
+
+func (j *journal) GetLog(index uint64, entry *raft.Log) error {
+	if tail := j.recent(); len(tail) > 0 && index-tail[0].Index < uint64(len(tail)) {
+		*entry = *tail[index-tail[0].Index]
+		return nil
+	}
+	return j.bolt.GetLog(index, entry)
+}
+
+func (j *journal) FirstIndex() (uint64, error) {
+	tail := j.recent()
+	first, err := j.bolt.FirstIndex()
+	if first == 0 && len(tail) > 0 {
+		first = tail[0].Index
+	}
+	return first, err
+}
+
+func (j *journal) LastIndex() (uint64, error) {
+	if tail := j.recent(); len(tail) > 0 {
+		return tail[len(tail)-1].Index, nil
+	}
+	return j.bolt.LastIndex()
+}
+
+// IsMonotonic tells Raft to discard the whole log when it installs a snapshot. So the log has no
+// gap, and keeps nothing from before a recovery, which belongs to another history.
+func (*journal) IsMonotonic() bool { return true }
