@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [vm]
+  build-tags: [urfave_cli_no_docs, grpcnotrace, vm]
 linters:
   default: standard
   enable:

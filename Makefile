@@ -4,7 +4,9 @@ SIGNING_KEY ?= release-key
 PROGRAMS := meshd meshctl meshd-guest meshd-shim
 
 export CGO_ENABLED := 0
-export GOFLAGS := $(GOFLAGS) -trimpath
+# The tags leave out unused parts of libraries, whose initialization every run of meshctl would wait for.
+TAGS := urfave_cli_no_docs,grpcnotrace
+export GOFLAGS := $(GOFLAGS) -trimpath -tags=$(TAGS)
 
 SUDO := scripts/as-root
 TOOLS := bin/tools
@@ -65,7 +67,7 @@ test-inputs: build bin/release bin/meshd-faulty bin/slim.tar bin/full.tar
 ## test-vm: run the package as a service in a virtual machine, and cut its power
 test-vm: bin/release bin/slim.tar bin/vm
 	@scripts/install-packages qemu-system-x86
-	@scripts/test ./cli/journeys -tags=vm -v -timeout=1h -run=TestOnAServer
+	@scripts/test ./cli/journeys -tags=$(TAGS),vm -v -timeout=1h -run=TestOnAServer
 
 bin/vm: scripts/vm-image
 	@scripts/install-packages mmdebstrap debian-archive-keyring e2fsprogs
@@ -106,7 +108,7 @@ bin/meshd-guest-cgo:
 lint: $(TOOLS)/golangci-lint
 	@scripts/install-packages shellcheck
 	$(TOOLS)/golangci-lint run ./...
-	go vet -tags=vm ./...
+	go vet -tags=$(TAGS),vm ./...
 	shellcheck .ci/run $(shell grep -rlE '^\#!/.*sh$$' scripts runtime cli/internal) cli/internal/app/completion/bash
 
 ## generate: write the Go code of the protobuf API, and the reference pages

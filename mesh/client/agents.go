@@ -70,7 +70,7 @@ func (w *Workspace) StartRun(ctx context.Context, r *api.RunRequest) (run *api.R
 	if r.GetConversation() != "" {
 		w = w.client.OfRun(r.GetConversation())
 	}
-	err = persist(ctx, func(bool) (err error) {
+	err = persist(ctx, func() (err error) {
 		run, err = api.NewQueueClient(bound{w}).Start(ctx, r)
 		return err
 	})

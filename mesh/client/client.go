@@ -72,14 +72,19 @@ func Dial(ctx context.Context, sockets []string) (net.Conn, error) {
 	return nil, failure
 }
 
-// Close gives up the client's leases, so that the next member gets in at once, and disconnects.
-func (c *Client) Close() error {
+// Release gives up the leases that the client's calls have taken, so that the next member gets in at once.
+func (c *Client) Release() {
 	if c.mayHold.Load() {
 		ctx, cancel := context.WithTimeout(context.Background(), 5*time.Second)
 		defer cancel()
 		// Closing the connection does the same, a moment later.
 		_, _ = api.NewLeasesClient(c.conn).EndSession(ctx, Empty)
 	}
+}
+
+// Close releases and disconnects.
+func (c *Client) Close() error {
+	c.Release()
 	return c.conn.Close()
 }
 

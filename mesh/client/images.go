@@ -5,23 +5,29 @@ import (
 	"context"
 	"errors"
 	"io"
+	"strings"
 
-	"github.com/distribution/reference"
 	"github.com/docker/cli/cli/config"
 
 	"github.com/meshd-project/meshd/mesh/api"
 )
+
+// registryOf agrees with the host's parser on every name that the host accepts, as a test checks.
+// That parser compiles its patterns at start-up, which would add a millisecond to each command.
+func registryOf(image string) string {
+	first, _, found := strings.Cut(image, "/")
+	if found && first != "index.docker.io" && (first == "localhost" || strings.ContainsAny(first, ".:") || strings.ToLower(first) != first) {
+		return first
+	}
+	return "docker.io"
+}
 
 // storedLogin returns what `docker login` has stored for an image's registry, or nil.
 func storedLogin(image string) *api.RegistryLogin {
 	if image == "" || image == api.BaseImage || image == api.BrowserImage {
 		return nil
 	}
-	ref, err := reference.ParseNormalizedNamed(image)
-	if err != nil {
-		return nil
-	}
-	registry := reference.Domain(ref)
+	registry := registryOf(image)
 	if registry == "docker.io" {
 		// Docker files its own registry's login under this key.
 		registry = "https://index.docker.io/v1/"

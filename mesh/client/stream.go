@@ -134,7 +134,7 @@ func (w *Workspace) follow(ctx context.Context, out *api.TaskOutput, s Streams, 
 	// The task is known to exist, so even a node that is away at the first try is waited for.
 	for _ = take(out); !out.Final() && ctx.Err() == nil; {
 		if err := insist(ctx, func() error {
-			return persist(ctx, func(bool) error { return w.readOn(ctx, task.GetId(), &at, acknowledge, take) })
+			return persist(ctx, func() error { return w.readOn(ctx, task.GetId(), &at, acknowledge, take) })
 		}); err != nil {
 			fail(err)
 		}

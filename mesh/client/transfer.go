@@ -119,7 +119,7 @@ func (t Transfer) counting(emit func(*api.Batch) error) func(*api.Batch) error {
 
 // resuming repeats an attempt that is cut off, and once more if what an earlier one left was no good.
 func resuming(ctx context.Context, attempt func(context.Context) error) error {
-	try := func(bool) error {
+	try := func() error {
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()
 		return attempt(ctx)

@@ -79,44 +79,42 @@ func (w *Workspace) RunningBefore(ctx context.Context, token uint64) []*api.Task
 // bound is the connection as one workspace's services use it.
 type bound struct{ *Workspace }
 
-func (b bound) prepare(ctx context.Context, method string) (context.Context, *api.Method) {
-	m, _ := api.Lookup(method)
-	if m.GetLease() && !m.Unary {
+func (b bound) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+	if m, _ := api.Lookup(method); m.GetLease() {
 		b.client.mayHold.Store(true)
 	}
-	return api.HeaderEnv.Set(ctx, b.Ref()), m
-}
-
-func (b bound) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (grpc.ClientStream, error) {
-	ctx, _ = b.prepare(ctx, method)
-	return b.client.conn.NewStream(ctx, desc, method, opts...)
+	return b.client.conn.NewStream(api.HeaderEnv.Set(ctx, b.Ref()), desc, method, opts...)
 }
 
 func (b bound) Invoke(ctx context.Context, method string, request, reply any, opts ...grpc.CallOption) error {
-	ctx, m := b.prepare(ctx, method)
-	try := func(ctx context.Context) error {
+	ctx = api.HeaderCall.Set(api.HeaderEnv.Set(ctx, b.Ref()), api.NewID("call"))
+	began, boot := time.Now(), ""
+	try := func() error {
 		var trailer metadata.MD
 		defer b.learn(&trailer)
-		return b.client.conn.Invoke(ctx, method, request, reply, append(opts, grpc.Trailer(&trailer))...)
+		return b.client.conn.Invoke(api.HeaderBoot.Set(ctx, boot), method, request, reply, append(opts, grpc.Trailer(&trailer))...)
 	}
-	switch {
+	err := pursue(ctx, try)
+	if !fault.Is(err, fault.Disconnected) {
+		return fault.Wrap(err)
+	}
+	// Only a cut call needs its rule, and a process's first look-up is slow.
+	switch m, _ := api.Lookup(method); {
 	case m.GetRoute() != api.Route_ROUTE_GUEST:
-		return fault.Wrap(pursue(ctx, func() error { return try(ctx) }))
+		return fault.Wrap(err)
 	case !m.GetChanges():
-		return persist(ctx, func(bool) error { return try(ctx) })
+		return reattach(ctx, try)
 	}
-	began, id, boot := time.Now(), api.NewID("call"), ""
-	cut := false
-	err := persist(ctx, func(again bool) (err error) {
-		if cut = again; again && boot == "" {
+	err = reattach(ctx, func() (err error) {
+		if boot == "" {
 			if boot, err = b.bootSince(ctx, began); err != nil {
 				return err
 			}
 		}
-		return try(api.HeaderBoot.Set(api.HeaderCall.Set(ctx, id), boot))
+		return try()
 	})
 	// The lease is checked before the guest is asked what it remembers.
-	if cut && (transient(err) || fault.Is(err, fault.LeaseHeld, fault.LeaseNotHeld)) {
+	if transient(err) || fault.Is(err, fault.LeaseHeld, fault.LeaseNotHeld) {
 		return fault.New(fault.OutcomeUnknown, "the call was cut off, so it may or may not have run: %s", fault.From(err).Message).
 			Fix("check what was done before you repeat it")
 	}
@@ -169,12 +167,12 @@ func transient(err error) bool {
 
 // persist tries again after a connection breaks, until the other side has been
 // away for the reattach window. One that is not there to begin with fails at once.
-func persist(ctx context.Context, try func(again bool) error) error {
-	err := pursue(ctx, func() error { return try(false) })
+func persist(ctx context.Context, try func() error) error {
+	err := pursue(ctx, try)
 	if !fault.Is(err, fault.Disconnected) {
 		return fault.Wrap(err)
 	}
-	return reattach(ctx, func() error { return try(true) })
+	return reattach(ctx, try)
 }
 
 func reattach(ctx context.Context, try func() error) error {

@@ -50,7 +50,8 @@ func online(run func(*call) (result, error)) func(*app.Call) (result, error) {
 		if err != nil {
 			return result{}, err
 		}
-		defer node.Close()
+		// The connection ends with the process.
+		defer node.Release()
 		return run(&call{c, node})
 	}
 }

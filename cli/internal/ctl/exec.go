@@ -147,7 +147,8 @@ func (c *call) attend(w *client.Workspace, r *api.StartRequest, stdin io.Reader)
 	signals := make(chan os.Signal, 4)
 	// With SIGPIPE caught, a closed stdout is an error, and the task can be stopped.
 	signal.Notify(signals, os.Interrupt, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGPIPE)
-	defer signal.Stop(signals)
+	// Stop waits for another thread, once for each signal.
+	defer func() { go signal.Stop(signals) }()
 	ctx, abandon := context.WithCancel(c.Ctx())
 	defer abandon()
 	started := make(chan string, 1)
