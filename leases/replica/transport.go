@@ -5,12 +5,12 @@ import (
 	"time"
 
 	"github.com/hashicorp/raft"
+
+	"github.com/meshd-project/meshd/leases/state"
 )
 
 const (
 	resendPause = 100 * time.Millisecond
-	// tellPause follows each telling of a commit. In a burst, the next entry then carries most of them.
-	tellPause = 5 * time.Millisecond
 	// listenerPause is added between the heartbeats of a host with no vote, which starts no election if one is late.
 	listenerPause = 300 * time.Millisecond
 )
@@ -40,7 +40,7 @@ type follower struct {
 	// has is a request with no entries, which names the last that the follower has accepted and the commit that it knows of.
 	has     raft.AppendEntriesRequest
 	telling bool
-	// hurry ends a tellPause.
+	// hurry ends the pause after a telling, in which the next entries carry the commits.
 	hurry chan struct{}
 }
 
@@ -103,7 +103,7 @@ func (t *leaderTransport) tell(id raft.ServerID, f *follower) {
 		_ = t.NetworkTransport.AppendEntries(id, raft.ServerAddress(id), &request, &raft.AppendEntriesResponse{})
 		select {
 		case <-f.hurry:
-		case <-time.After(tellPause):
+		case <-time.After(state.BurstPause):
 		}
 		t.mu.Lock()
 		defer t.mu.Unlock()

@@ -10,6 +10,7 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"time"
 
 	"google.golang.org/protobuf/proto"
 
@@ -22,6 +23,10 @@ const (
 	// recentChanges is how far behind a follower may be and still get only the difference.
 	recentChanges = 4096
 )
+
+// BurstPause is how long whatever follows the state without waiting for any one change rests after each.
+// So a lone change is passed on at once, and a burst costs little more.
+const BurstPause = 10 * time.Millisecond
 
 // State is one node's copy of the directory.
 type State struct {

@@ -16,7 +16,7 @@ type user struct {
 }
 
 type identified struct {
-	net.Conn
+	*socket.Conn
 	user user
 }
 

@@ -48,6 +48,8 @@ type Directory struct {
 	seen atomic.Uint64
 	// conditions are what While has been asked to watch.
 	conditions sync.Map
+	// proposed has when each node last sent this one a write.
+	proposed sync.Map
 
 	mu sync.Mutex
 	// heard is the quorum as the followed host has it.
@@ -204,6 +206,7 @@ func (d *Directory) send(ctx context.Context, leader string, cmd *api.Command) (
 
 // commit is the leader's side of Propose.
 func (d *Directory) commit(ctx context.Context, from string, cmd *api.Command) (*api.Committed, error) {
+	d.proposed.Store(from, time.Now())
 	index, err := d.Replica.Propose(ctx, from, cmd)
 	if err != nil {
 		return nil, err

@@ -10,6 +10,7 @@ import (
 	"google.golang.org/protobuf/types/known/emptypb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
+	"github.com/meshd-project/meshd/leases/state"
 	"github.com/meshd-project/meshd/mesh/api"
 	"github.com/meshd-project/meshd/mesh/api/fault"
 	"github.com/meshd-project/meshd/mesh/api/tunnel"
@@ -60,6 +61,10 @@ func (s PeerService) Follow(from *api.LogIndex, stream grpc.ServerStreamingServe
 		}
 		if err := stream.Send(update); err != nil {
 			return err
+		}
+		// A node that is writing waits to read each write.
+		if at, ok := d.proposed.Load(follower.GetId()); update.View != nil && (!ok || time.Since(at.(time.Time)) > pulse) {
+			time.Sleep(state.BurstPause)
 		}
 		select {
 		case <-changed:

@@ -13,6 +13,7 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/emptypb"
 
+	"github.com/meshd-project/meshd/leases/state"
 	"github.com/meshd-project/meshd/mesh/api"
 	"github.com/meshd-project/meshd/mesh/api/fault"
 	"github.com/meshd-project/meshd/node/directory"
@@ -96,6 +97,9 @@ func (h *Host) Run(ctx context.Context) {
 					h.reconcileAndLog(ctx, w, t)
 				})
 			}
+		}
+		if !timed {
+			time.Sleep(state.BurstPause)
 		}
 		select {
 		case <-changed:

@@ -62,6 +62,10 @@ func (d Dir) write(name, value string) error { return os.WriteFile(d.file(name),
 // line of one. What cannot be read is zero.
 func (d Dir) Number(name, key string) int64 {
 	data, _ := os.ReadFile(d.file(name))
+	return number(data, key)
+}
+
+func number(data []byte, key string) int64 {
 	for line := range strings.Lines(string(data)) {
 		if value, ok := strings.CutPrefix(line, key); ok && (key == "" || strings.HasPrefix(value, " ")) {
 			n, _ := strconv.ParseInt(strings.TrimSpace(value), 10, 64)
@@ -210,12 +214,18 @@ func (p Path) MemoryLimit() int64 {
 	return p.in("memory").Number("memory.limit_in_bytes", "")
 }
 
-// OOMKills counts the processes that were killed for memory.
-func (p Path) OOMKills() int64 {
+// OOMKills returns what counts the processes that were killed for memory. It keeps a file open for good.
+func (p Path) OOMKills() func() int64 {
+	path := p.in("memory").file("memory.oom_control")
 	if Unified() {
-		return p.V2().Number("memory.events", "oom_kill")
+		path = p.V2().file("memory.events")
 	}
-	return p.in("memory").Number("memory.oom_control", "oom_kill")
+	file, _ := os.Open(path)
+	return func() int64 {
+		data := make([]byte, 512)
+		n, _ := file.ReadAt(data, 0)
+		return number(data[:n], "oom_kill")
+	}
 }
 
 // CanLimitSwap reports whether the kernel accounts for swap.

@@ -65,7 +65,7 @@ func (w *Workspace) Dial(ctx context.Context, port uint16) (net.Conn, error) {
 
 // wakingConn thaws a workspace that was put to sleep with the connection open.
 type wakingConn struct {
-	socket.Conn
+	*socket.Conn
 	w     *Workspace
 	leave func()
 }

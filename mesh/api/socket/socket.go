@@ -9,19 +9,25 @@ import (
 // unixBuffer holds several messages of a transfer, so that its two ends wake each other less often.
 const unixBuffer = 1 << 20
 
-// Conn is a TCP or Unix connection.
-type Conn interface {
+type stream interface {
 	net.Conn
+	syscall.Conn
 	CloseWrite() error
 }
 
+// Conn is a tuned connection.
+type Conn struct {
+	stream
+	raw syscall.RawConn
+}
+
 // Tune takes a TCP or Unix connection as the net package has made it.
-func Tune(conn net.Conn) Conn {
+func Tune(conn net.Conn) *Conn {
 	if unix, ok := conn.(*net.UnixConn); ok {
 		_ = unix.SetWriteBuffer(unixBuffer)
 	}
-	raw, _ := conn.(syscall.Conn).SyscallConn()
-	return tune(conn.(Conn), raw)
+	raw, _ := conn.(stream).SyscallConn()
+	return &Conn{conn.(stream), raw}
 }
 
 // Tuned returns a listener whose connections are tuned.

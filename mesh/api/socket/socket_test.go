@@ -16,7 +16,7 @@ import (
 	"github.com/meshd-project/meshd/mesh/api/socket"
 )
 
-func pair(t *testing.T, network string) (a, b socket.Conn) {
+func pair(t *testing.T, network string) (a, b *socket.Conn) {
 	l, err := nettest.NewLocalListener(network)
 	require.NoError(t, err)
 	defer l.Close()
@@ -25,7 +25,7 @@ func pair(t *testing.T, network string) (a, b socket.Conn) {
 	far, err := socket.Tuned(l).Accept()
 	require.NoError(t, err)
 	t.Cleanup(func() { _, _ = near.Close(), far.Close() })
-	return socket.Tune(near), far.(socket.Conn)
+	return socket.Tune(near), far.(*socket.Conn)
 }
 
 func TestATunedSocketIsAConnLikeAnyOther(t *testing.T) {

@@ -18,6 +18,7 @@ import (
 
 	"github.com/meshd-project/meshd/mesh/api"
 	"github.com/meshd-project/meshd/mesh/api/fault"
+	"github.com/meshd-project/meshd/runtime/cgroup"
 	"github.com/meshd-project/meshd/runtime/guest/calls"
 	"github.com/meshd-project/meshd/runtime/guest/code"
 	"github.com/meshd-project/meshd/runtime/guest/output"
@@ -32,6 +33,7 @@ type Service struct {
 	interpreters *code.Interpreters
 	table        table
 	activity     activity
+	oomKills     func() int64
 	// Env is added to every command's environment, and Defaults where the image and the user have set nothing.
 	Env, Defaults atomic.Pointer[[]string]
 }
@@ -40,6 +42,8 @@ type Service struct {
 func New(accounts *proc.Accounts, ledger *calls.Ledger) *Service {
 	s := &Service{accounts: accounts, ledger: ledger, interpreters: &code.Interpreters{Spawner: accounts.Spawner}}
 	s.table.byID, s.activity.log = map[string]*task{}, output.NewLog(0, activityBytes)
+	// In its cgroup namespace, the root is the workspace's own.
+	s.oomKills = cgroup.Path("/").OOMKills()
 	s.Env.Store(new([]string))
 	s.Defaults.Store(new([]string))
 	return s

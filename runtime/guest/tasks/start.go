@@ -17,7 +17,6 @@ import (
 
 	"github.com/meshd-project/meshd/mesh/api"
 	"github.com/meshd-project/meshd/mesh/api/fault"
-	"github.com/meshd-project/meshd/runtime/cgroup"
 	"github.com/meshd-project/meshd/runtime/guest/code"
 	"github.com/meshd-project/meshd/runtime/guest/output"
 	"github.com/meshd-project/meshd/runtime/guest/proc"
@@ -29,8 +28,6 @@ const (
 	maxArgument = 120 << 10
 	// shownCommand is how much of a command lists and watchers get.
 	shownCommand = 2000
-	// workspaceCgroup is the workspace's own, as its cgroup namespace has it.
-	workspaceCgroup = cgroup.Path("/")
 )
 
 // unattended keeps programs from waiting for a person who is not there.
@@ -141,7 +138,7 @@ func (s *Service) launch(t *task, r *api.StartRequest, c proc.Command) (wait fun
 }
 
 func (s *Service) launchCode(t *task, language *code.Language, source *api.Code, c proc.Command) (wait func(), err error) {
-	kills := workspaceCgroup.OOMKills()
+	kills := s.oomKills()
 	run, err := s.interpreters.Run(language, source, c, t.sink(stdout), t.sink(stderr))
 	if err != nil {
 		return nil, err
@@ -149,7 +146,7 @@ func (s *Service) launchCode(t *task, language *code.Language, source *api.Code,
 	t.work = run
 	return func() {
 		result, status := run.Wait()
-		t.finish(exitOf(status, kills), nil, result)
+		t.finish(s.exitOf(status, kills), nil, result)
 	}, nil
 }
 
@@ -166,7 +163,7 @@ func (s *Service) launchProcess(t *task, r *api.StartRequest, c proc.Command) (w
 			defer f.Close()
 		}
 	}
-	kills := workspaceCgroup.OOMKills()
+	kills := s.oomKills()
 	var p *proc.Process
 	if err == nil {
 		p, err = s.accounts.Spawner.Start(c)
@@ -183,7 +180,7 @@ func (s *Service) launchProcess(t *task, r *api.StartRequest, c proc.Command) (w
 	}
 	return func() {
 		<-p.Done
-		t.finish(exitOf(p.ExitCode(), kills), flush(), nil)
+		t.finish(s.exitOf(p.ExitCode(), kills), flush(), nil)
 		p.Release()
 	}, nil
 }
@@ -215,9 +212,9 @@ func (t *task) openPipes(u *proc.User, withStdin bool) (files []*os.File, flush 
 
 // exitOf blames memory for a failure during which the kernel killed something
 // for it. The victim is often a child, which the command reports in its own way.
-func exitOf(status int, killsBefore int64) *api.Exit {
+func (s *Service) exitOf(status int, killsBefore int64) *api.Exit {
 	exit := &api.Exit{Code: int32(status)}
-	if status != 0 && workspaceCgroup.OOMKills() > killsBefore && status != 128+int(unix.SIGINT) {
+	if status != 0 && s.oomKills() > killsBefore && status != 128+int(unix.SIGINT) {
 		exit.Cause = api.Exit_CAUSE_OUT_OF_MEMORY
 	}
 	return exit

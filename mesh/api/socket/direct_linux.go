@@ -11,15 +11,8 @@ import (
 	"google.golang.org/grpc/mem"
 )
 
-// direct makes its system calls without telling Go's scheduler, which is safe because they never block. Told of one,
-// an idle process wakes its monitor thread, and that then polls every 20 µs: a sixth of what a short call costs.
-type direct struct {
-	Conn
-	raw syscall.RawConn
-}
-
-func tune(conn Conn, raw syscall.RawConn) Conn { return direct{conn, raw} }
-
+// call reads or writes without telling Go's scheduler, which is safe because these sockets never block. Told of a
+// system call, an idle process wakes its monitor thread, and that then polls every 20 µs: an eighth of what a node spends on a short call.
 func call(trap, fd uintptr, data []byte) (int, syscall.Errno) {
 	n, _, errno := unix.RawSyscall(trap, fd, uintptr(unsafe.Pointer(unsafe.SliceData(data))), uintptr(len(data)))
 	if errno != 0 {
@@ -28,14 +21,14 @@ func call(trap, fd uintptr, data []byte) (int, syscall.Errno) {
 	return int(n), 0
 }
 
-func (d direct) failure(op string, errno syscall.Errno) error {
-	return &net.OpError{Op: op, Net: d.LocalAddr().Network(), Source: d.LocalAddr(), Addr: d.RemoteAddr(), Err: os.NewSyscallError(op, errno)}
+func (c *Conn) failure(op string, errno syscall.Errno) error {
+	return &net.OpError{Op: op, Net: c.LocalAddr().Network(), Source: c.LocalAddr(), Addr: c.RemoteAddr(), Err: os.NewSyscallError(op, errno)}
 }
 
 // read waits until try has something other than EAGAIN to say.
-func (d direct) read(try func(fd uintptr) (int, syscall.Errno)) (n int, err error) {
+func (c *Conn) read(try func(fd uintptr) (int, syscall.Errno)) (n int, err error) {
 	var errno syscall.Errno
-	err = d.raw.Read(func(fd uintptr) bool {
+	err = c.raw.Read(func(fd uintptr) bool {
 		n, errno = try(fd)
 		return errno != unix.EAGAIN
 	})
@@ -43,23 +36,23 @@ func (d direct) read(try func(fd uintptr) (int, syscall.Errno)) (n int, err erro
 	case err != nil:
 		return 0, err
 	case errno != 0:
-		return 0, d.failure("read", errno)
+		return 0, c.failure("read", errno)
 	case n == 0:
 		return 0, io.EOF
 	}
 	return n, nil
 }
 
-func (d direct) Read(buffer []byte) (int, error) {
+func (c *Conn) Read(buffer []byte) (int, error) {
 	if len(buffer) == 0 {
 		return 0, nil
 	}
-	return d.read(func(fd uintptr) (int, syscall.Errno) { return call(unix.SYS_READ, fd, buffer) })
+	return c.read(func(fd uintptr) (int, syscall.Errno) { return call(unix.SYS_READ, fd, buffer) })
 }
 
 // ReadOnReady is how gRPC waits on an idle connection without holding a buffer.
-func (d direct) ReadOnReady(size int, pool mem.BufferPool) (buffer *[]byte, n int, err error) {
-	n, err = d.read(func(fd uintptr) (int, syscall.Errno) {
+func (c *Conn) ReadOnReady(size int, pool mem.BufferPool) (buffer *[]byte, n int, err error) {
+	n, err = c.read(func(fd uintptr) (int, syscall.Errno) {
 		buffer = pool.Get(size)
 		n, errno := call(unix.SYS_READ, fd, *buffer)
 		if n == 0 {
@@ -71,9 +64,9 @@ func (d direct) ReadOnReady(size int, pool mem.BufferPool) (buffer *[]byte, n in
 	return buffer, n, err
 }
 
-func (d direct) Write(data []byte) (written int, err error) {
+func (c *Conn) Write(data []byte) (written int, err error) {
 	var errno syscall.Errno
-	err = d.raw.Write(func(fd uintptr) bool {
+	err = c.raw.Write(func(fd uintptr) bool {
 		var n int
 		for errno = 0; errno == 0 && written < len(data); written += n {
 			n, errno = call(unix.SYS_WRITE, fd, data[written:])
@@ -81,7 +74,7 @@ func (d direct) Write(data []byte) (written int, err error) {
 		return errno != unix.EAGAIN
 	})
 	if err == nil && errno != 0 {
-		err = d.failure("write", errno)
+		err = c.failure("write", errno)
 	}
 	return written, err
 }
