@@ -9,6 +9,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 	"time"
 
@@ -26,14 +27,24 @@ var saltKey = []byte("JournalSalt")
 //
 // The file is a row of records, one for each write: a recordHeader, then an entryHeader, the data and the extensions of
 // each entry. The row ends at the first record that is torn or lacks the salt, which changes whenever the entries have moved.
+//
+// Raft stores an entry before it sends it. So that the two overlap, a leader that needs a follower to commit returns from
+// storing commands while they are being written. Its transport holds back the followers' answers until settle returns.
 type journal struct {
 	bolt *raftboltdb.BoltStore
-	file *os.File
+	file interface {
+		io.WriterAt
+		io.Closer
+	}
+	// overlaps reports whether this host is such a leader.
+	overlaps func() bool
 
-	// writing is held across each change, and guards salt and used.
+	// writing is held across each change, and guards the next three.
 	writing sync.Mutex
 	salt    [16]byte
 	used    int
+	// failed is true while tail has entries that could not be written.
+	failed bool
 
 	mu sync.RWMutex
 	// tail is what the file has. Its indexes are consecutive.
@@ -58,15 +69,15 @@ func openJournal(path string, bolt *raftboltdb.BoltStore) (*journal, error) {
 	if err != nil {
 		return nil, err
 	}
-	j := &journal{bolt: bolt, file: file}
-	if err := j.recover(); err != nil {
+	j := &journal{bolt: bolt, file: file, overlaps: func() bool { return false }}
+	if err := j.recover(file); err != nil {
 		return nil, errors.Join(err, file.Close())
 	}
 	return j, nil
 }
 
-func (j *journal) recover() error {
-	content, err := io.ReadAll(j.file)
+func (j *journal) recover(file *os.File) error {
+	content, err := io.ReadAll(file)
 	if err != nil {
 		return err
 	}
@@ -76,11 +87,11 @@ func (j *journal) recover() error {
 		return err
 	}
 	if len(content) < journalSize {
-		dir, err := os.Open(filepath.Dir(j.file.Name()))
+		dir, err := os.Open(filepath.Dir(file.Name()))
 		if err != nil {
 			return err
 		}
-		_, err = j.file.Write(make([]byte, journalSize-len(content)))
+		_, err = file.Write(make([]byte, journalSize-len(content)))
 		if err := errors.Join(err, dir.Sync(), dir.Close()); err != nil {
 			return err
 		}
@@ -127,7 +138,7 @@ func (j *journal) drain() error {
 	}
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	j.salt, j.used, j.tail = salt, 0, nil
+	j.salt, j.used, j.failed, j.tail = salt, 0, false, nil
 	return nil
 }
 
@@ -135,20 +146,45 @@ func (j *journal) StoreLog(entry *raft.Log) error { return j.StoreLogs([]*raft.L
 
 func (j *journal) StoreLogs(entries []*raft.Log) error {
 	j.writing.Lock()
-	defer j.writing.Unlock()
-	record := encodeRecord(j.salt, entries)
-	if j.used+len(record) > journalSize || len(j.tail) > 0 && entries[0].Index != j.tail[len(j.tail)-1].Index+1 {
+	record, at := encodeRecord(j.salt, entries), j.used
+	if j.failed || at+len(record) > journalSize || len(j.tail) > 0 && entries[0].Index != j.tail[len(j.tail)-1].Index+1 {
+		defer j.writing.Unlock()
 		if err := j.drain(); err != nil {
 			return err
 		}
 		return j.bolt.StoreLogs(entries)
 	}
-	if _, err := j.file.WriteAt(record, int64(j.used)); err != nil {
-		return err
+	// A change of voters may leave the leader as the only one.
+	if j.overlaps() && !slices.ContainsFunc(entries, func(e *raft.Log) bool { return e.Type != raft.LogCommand }) {
+		j.add(record, entries)
+		go func() {
+			defer j.writing.Unlock()
+			_, err := j.file.WriteAt(record, int64(at))
+			j.failed = err != nil
+		}()
+		return nil
 	}
+	defer j.writing.Unlock()
+	_, err := j.file.WriteAt(record, int64(at))
+	if err == nil {
+		j.add(record, entries)
+	}
+	return err
+}
+
+func (j *journal) add(record []byte, entries []*raft.Log) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	j.used, j.tail = j.used+len(record), append(j.tail, entries...)
+}
+
+// settle returns nil once every entry would survive a power cut.
+func (j *journal) settle() error {
+	j.writing.Lock()
+	defer j.writing.Unlock()
+	if j.failed {
+		return j.drain()
+	}
 	return nil
 }
 
@@ -169,6 +205,12 @@ func (j *journal) recent() []*raft.Log {
 }
 
 func (j *journal) GetLog(index uint64, entry *raft.Log) error {
+	// A former leader tells the new one that it has what it finds here.
+	if !j.overlaps() {
+		if err := j.settle(); err != nil {
+			return err
+		}
+	}
 	if tail := j.recent(); len(tail) > 0 && index-tail[0].Index < uint64(len(tail)) {
 		*entry = *tail[index-tail[0].Index]
 		return nil

@@ -81,7 +81,7 @@ func Open(o Options) (_ *Replica, err error) {
 			}
 		}
 	}}
-	r.transport = &leaderTransport{followers: map[raft.ServerID]*follower{}}
+	r.transport = &leaderTransport{log: r.store.log, followers: map[raft.ServerID]*follower{}}
 	r.transport.NetworkTransport = raft.NewNetworkTransportWithConfig(&raft.NetworkTransportConfig{
 		Stream: layer, MaxPool: 3, Timeout: rpcTimeout, Logger: logger(), MsgpackUseNewTimeFormat: true,
 		// No pipelining: when a follower refuses an entry with more in flight, Raft's
@@ -132,6 +132,10 @@ func (r *Replica) startRaft(leadership chan<- bool) (*raft.Raft, error) {
 	r.transport.votes = func(id raft.ServerID) bool {
 		self := r.started.Load()
 		return self == nil || slices.Contains(voters(self.GetConfiguration().Configuration().Servers), string(id))
+	}
+	st.log.overlaps = func() bool {
+		self := r.started.Load()
+		return self != nil && self.State() == raft.Leader && len(voters(self.GetConfiguration().Configuration().Servers)) > 1
 	}
 	self, err := raft.NewRaft(c, st.fsm, st.log, st.bolt, st.snapshots, r.transport)
 	r.started.Store(self)

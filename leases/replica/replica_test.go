@@ -6,6 +6,7 @@ import (
 	"net"
 	"path/filepath"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -171,4 +172,51 @@ func TestAHostWithNoVoteConfirmsNoLeader(t *testing.T) {
 	c.stop("three")
 	_, err = one.ReadIndex(t.Context())
 	assert.Error(t, err)
+}
+
+func TestNothingCommitsBeforeTheLeaderHasItOnDisk(t *testing.T) {
+	for _, voters := range [][]string{{"one"}, {"one", "two", "three"}} {
+		c, one := newCluster(t)
+		all := []*replica.Replica{one}
+		for _, id := range voters[1:] {
+			all = append(all, c.addServer(id))
+		}
+		require.Eventually(t, func() bool { return len(one.Quorum().GetVoters()) == len(voters) }, 20*time.Second, 10*time.Millisecond)
+		c.propose(register(0))
+		next, stalled := one.Progress().GetLastIndex()+1, make(chan struct{})
+		resume := sync.OnceFunc(func() { close(stalled) })
+		t.Cleanup(resume)
+		one.Intercept(func() error {
+			<-stalled
+			return nil
+		})
+		ctx, cancel := context.WithTimeout(t.Context(), 300*time.Millisecond)
+		_, err := one.Propose(ctx, "one", register(1))
+		cancel()
+		require.ErrorIs(t, err, context.DeadlineExceeded)
+		for _, r := range all[1:] {
+			require.Eventually(t, func() bool { return r.Progress().GetLastIndex() >= next }, 20*time.Second, time.Millisecond, "it is sent meanwhile")
+		}
+		for _, r := range all {
+			assert.Nil(t, r.State.Env("env_1"))
+		}
+		resume()
+		for _, r := range all {
+			require.Eventually(t, func() bool { return r.State.Env("env_1") != nil }, 20*time.Second, time.Millisecond)
+		}
+	}
+}
+
+func TestALeaderWhoseJournalFailsKeepsTheEntryElsewhere(t *testing.T) {
+	c, one := newCluster(t)
+	c.addServer("two")
+	c.addServer("three")
+	require.Eventually(t, func() bool { return len(one.Quorum().GetVoters()) == 3 }, 20*time.Second, 10*time.Millisecond)
+	one.Intercept(func() error { return syscall.EIO })
+	_, err := one.Propose(t.Context(), "one", register(0))
+	require.NoError(t, err)
+	for _, id := range []string{"two", "three", "one"} {
+		c.stop(id)
+	}
+	assert.NotNil(t, c.start("one").State.Env("env_0"))
 }

@@ -15,7 +15,7 @@ const (
 	listenerPause = 300 * time.Millisecond
 )
 
-// leaderTransport changes three things about how a leader reaches its followers.
+// leaderTransport changes four things about how a leader reaches its followers.
 //
 // It keeps trying to deliver entries instead of failing. After each failure Raft doubles its
 // pause, up to ten seconds, and a host that came back would stay behind for that long.
@@ -23,12 +23,15 @@ const (
 // It tells followers of a commit at once. Raft does so only with the next entry or after
 // a timeout, and a host serves a new holder only once it has applied the grant.
 //
+// It lets a follower's copy count only once the leader's own is on disk; see journal.
+//
 // And it sends fewer heartbeats to hosts with no vote, so that each costs an idle leader little.
 type leaderTransport struct {
 	*raft.NetworkTransport
 	// committed is how far the log is, if this host still leads in a term and the other is still in the mesh.
 	committed func(term uint64, id raft.ServerID) (index uint64, leads bool)
 	votes     func(id raft.ServerID) bool
+	log       *journal
 
 	mu        sync.Mutex
 	followers map[raft.ServerID]*follower
@@ -56,6 +59,9 @@ func (t *leaderTransport) AppendEntries(id raft.ServerID, target raft.ServerAddr
 			t.obeyed.Store(string(id), sent)
 		}
 		if err == nil && resp.Success && len(args.Entries) > 0 {
+			if err := t.log.settle(); err != nil {
+				return err
+			}
 			t.accepted(id, *args)
 		}
 		if err == nil || heartbeat || t.IsShutdown() {

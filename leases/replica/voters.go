@@ -12,6 +12,7 @@ import (
 	"github.com/hashicorp/raft"
 	autopilot "github.com/hashicorp/raft-autopilot"
 
+	"github.com/meshd-project/meshd/leases/state"
 	"github.com/meshd-project/meshd/mesh/api"
 )
 
@@ -41,6 +42,7 @@ func (r *Replica) steerVoters(ctx context.Context) {
 		}
 		select {
 		case <-changed:
+			time.Sleep(state.BurstPause)
 		case <-time.After(pilotInterval):
 		case <-ctx.Done():
 			return

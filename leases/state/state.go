@@ -24,8 +24,8 @@ const (
 	recentChanges = 4096
 )
 
-// BurstPause is how long whatever follows the state without waiting for any one change rests after each.
-// So a lone change is passed on at once, and a burst costs little more.
+// BurstPause is the least time between two looks at the state by what follows it in
+// the background, so that a burst of changes costs that little more than one.
 const BurstPause = 10 * time.Millisecond
 
 // State is one node's copy of the directory.

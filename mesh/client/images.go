@@ -12,7 +12,7 @@ import (
 	"github.com/meshd-project/meshd/mesh/api"
 )
 
-// registryOf agrees with the host's parser on every name that the host accepts, as a test checks.
+// registryOf agrees with the host's parser wherever that finds one.
 // That parser compiles its patterns at start-up, which would add a millisecond to each command.
 func registryOf(image string) string {
 	first, _, found := strings.Cut(image, "/")

@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/meshd-project/meshd/leases/state"
 	"github.com/meshd-project/meshd/mesh/p2p"
 )
 
@@ -49,6 +50,7 @@ func (l *Links) Keep(ctx context.Context, protocols ...p2p.Protocol) {
 		}
 		select {
 		case <-changed:
+			time.Sleep(state.BurstPause)
 		case <-handingOver:
 		case <-ctx.Done():
 			for id := range known {

@@ -109,6 +109,7 @@ func (k *Keeper) Run(ctx context.Context) {
 		}
 		select {
 		case <-changed:
+			time.Sleep(state.BurstPause)
 		case <-again:
 		case <-ctx.Done():
 			return
