@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/raft"
@@ -39,12 +40,12 @@ type journal struct {
 	// overlaps reports whether this host is such a leader.
 	overlaps func() bool
 
-	// writing is held across each change, and guards the next three.
+	// writing is held across each change, and guards salt and used.
 	writing sync.Mutex
 	salt    [16]byte
 	used    int
-	// failed is true while tail has entries that could not be written.
-	failed bool
+	// unwritten is the first index of a write that is under way or has failed, or zero.
+	unwritten atomic.Uint64
 
 	mu sync.RWMutex
 	// tail is what the file has. Its indexes are consecutive.
@@ -138,7 +139,8 @@ func (j *journal) drain() error {
 	}
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	j.salt, j.used, j.failed, j.tail = salt, 0, false, nil
+	j.salt, j.used, j.tail = salt, 0, nil
+	j.unwritten.Store(0)
 	return nil
 }
 
@@ -147,7 +149,7 @@ func (j *journal) StoreLog(entry *raft.Log) error { return j.StoreLogs([]*raft.L
 func (j *journal) StoreLogs(entries []*raft.Log) error {
 	j.writing.Lock()
 	record, at := encodeRecord(j.salt, entries), j.used
-	if j.failed || at+len(record) > journalSize || len(j.tail) > 0 && entries[0].Index != j.tail[len(j.tail)-1].Index+1 {
+	if j.unwritten.Load() != 0 || at+len(record) > journalSize || len(j.tail) > 0 && entries[0].Index != j.tail[len(j.tail)-1].Index+1 {
 		defer j.writing.Unlock()
 		if err := j.drain(); err != nil {
 			return err
@@ -156,11 +158,13 @@ func (j *journal) StoreLogs(entries []*raft.Log) error {
 	}
 	// A change of voters may leave the leader as the only one.
 	if j.overlaps() && !slices.ContainsFunc(entries, func(e *raft.Log) bool { return e.Type != raft.LogCommand }) {
+		j.unwritten.Store(entries[0].Index)
 		j.add(record, entries)
 		go func() {
 			defer j.writing.Unlock()
-			_, err := j.file.WriteAt(record, int64(at))
-			j.failed = err != nil
+			if _, err := j.file.WriteAt(record, int64(at)); err == nil {
+				j.unwritten.Store(0)
+			}
 		}()
 		return nil
 	}
@@ -178,11 +182,14 @@ func (j *journal) add(record []byte, entries []*raft.Log) {
 	j.used, j.tail = j.used+len(record), append(j.tail, entries...)
 }
 
-// settle returns nil once every entry would survive a power cut.
-func (j *journal) settle() error {
+// settle returns nil once the entries up to an index would survive a power cut.
+func (j *journal) settle(index uint64) error {
+	if first := j.unwritten.Load(); first == 0 || first > index {
+		return nil
+	}
 	j.writing.Lock()
 	defer j.writing.Unlock()
-	if j.failed {
+	if j.unwritten.Load() != 0 {
 		return j.drain()
 	}
 	return nil
@@ -207,7 +214,7 @@ func (j *journal) recent() []*raft.Log {
 func (j *journal) GetLog(index uint64, entry *raft.Log) error {
 	// A former leader tells the new one that it has what it finds here.
 	if !j.overlaps() {
-		if err := j.settle(); err != nil {
+		if err := j.settle(index); err != nil {
 			return err
 		}
 	}

@@ -3,6 +3,7 @@ package replica
 import (
 	"errors"
 	"log/slog"
+	"math"
 	"os"
 	"path/filepath"
 
@@ -66,7 +67,7 @@ func openStore(dir string, s *state.State, record func(*api.AuditRecord)) (_ *st
 func (st *store) close() error {
 	var errs []error
 	if st.log != nil {
-		errs = append(errs, st.log.settle(), st.log.file.Close())
+		errs = append(errs, st.log.settle(math.MaxUint64), st.log.file.Close())
 	}
 	if st.bolt != nil {
 		errs = append(errs, st.bolt.Close())

@@ -59,7 +59,7 @@ func (t *leaderTransport) AppendEntries(id raft.ServerID, target raft.ServerAddr
 			t.obeyed.Store(string(id), sent)
 		}
 		if err == nil && resp.Success && len(args.Entries) > 0 {
-			if err := t.log.settle(); err != nil {
+			if err := t.log.settle(args.Entries[len(args.Entries)-1].Index); err != nil {
 				return err
 			}
 			t.accepted(id, *args)
