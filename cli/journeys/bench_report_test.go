@@ -94,7 +94,7 @@ func (c *comparison) print(r row) {
 // race takes turns, so that both sides meet the same state of the machine.
 func (c *comparison) race(t target, ours, theirs work) {
 	var a, b []float64
-	for turns, turn := min(ours.runs, theirs.runs, 5), 0; turn < turns; turn++ {
+	for turns, turn := min(ours.runs, theirs.runs, 25), 0; turn < turns; turn++ {
 		for range ours.runs / turns {
 			a = append(a, ours.once())
 		}

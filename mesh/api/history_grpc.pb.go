@@ -493,7 +493,7 @@ const (
 type CopiesClient interface {
 	// Fetch has the host read some of the caller's checkpoints.
 	Fetch(ctx context.Context, in *FetchRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[Progress], error)
-	// Read answers its first request with a checkpoint, and the others with chunks of it.
+	// Read answers its first request with an image's digest and then a checkpoint, and the others with chunks of that.
 	Read(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[ChunkRequest, Chunks], error)
 	// Has says whether the host has a workspace's disk, or a checkpoint of it.
 	Has(ctx context.Context, in *Origin, opts ...grpc.CallOption) (*Holding, error)
@@ -589,7 +589,7 @@ type Copies_ReadImageClient = grpc.ServerStreamingClient[Chunks]
 type CopiesServer interface {
 	// Fetch has the host read some of the caller's checkpoints.
 	Fetch(*FetchRequest, grpc.ServerStreamingServer[Progress]) error
-	// Read answers its first request with a checkpoint, and the others with chunks of it.
+	// Read answers its first request with an image's digest and then a checkpoint, and the others with chunks of that.
 	Read(grpc.BidiStreamingServer[ChunkRequest, Chunks]) error
 	// Has says whether the host has a workspace's disk, or a checkpoint of it.
 	Has(context.Context, *Origin) (*Holding, error)

@@ -6,6 +6,7 @@ import (
 	"context"
 	"crypto/rand"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/dustin/go-humanize"
@@ -42,8 +43,16 @@ func throttled(say func(string)) func(string) {
 	}
 }
 
-func (h *Host) source(host string, origin *api.Origin, progress func(string)) workspaces.Source {
-	var total uint64
+func (h *Host) source(host string, origin *api.Origin, say func(string)) workspaces.Source {
+	var (
+		total  uint64
+		saying sync.Mutex
+	)
+	progress := func(line string) {
+		saying.Lock()
+		defer saying.Unlock()
+		say(line)
+	}
 	return workspaces.Source{
 		Host: api.NewCopiesClient(h.dir.Links.To(host)), Env: origin.GetEnv(), Ticket: origin.GetTicket(), Image: progress,
 		Files: func(bytes int) {
@@ -184,8 +193,15 @@ func (s copies) Read(stream grpc.BidiStreamingServer[api.ChunkRequest, api.Chunk
 	if w == nil || g.env != origin.GetEnv() || g.host != caller.From(ctx).ID {
 		return fault.New(fault.NotAllowed, "%s has not offered that workspace to the calling host, or has restarted since", s.h.dir.Self().GetName()).Fix("try again")
 	}
+	digest := w.Record().GetImageDigest()
+	if digest == "" {
+		return w.NeverStarted()
+	}
+	if err := stream.Send(&api.Chunks{ImageDigest: digest}); err != nil {
+		return err
+	}
 	return w.Read(ctx, origin.GetCheckpoint(), g.whole && first.GetWhole(), func(t *workspaces.Tree) error {
-		if err := stream.Send(&api.Chunks{Checkpoint: t.Checkpoint, ImageDigest: w.Record().GetImageDigest()}); err != nil {
+		if err := stream.Send(&api.Chunks{Checkpoint: t.Checkpoint}); err != nil {
 			return err
 		}
 		return trees.Answer(stream, t.Vault, t.Files)

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"slices"
 	"strings"
+	"sync"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
@@ -23,7 +24,7 @@ import (
 type Source struct {
 	Host        api.CopiesClient
 	Env, Ticket string
-	// Image is told how getting the image goes, and Files how many more bytes of files have come.
+	// Image is told how getting the image goes, and Files how many more bytes of files have come. They may be called at once.
 	Image images.Progress
 	Files func(bytes int)
 }
@@ -36,27 +37,54 @@ type staged struct {
 
 // pull brings a checkpoint or, with no name, the present into the vault, with the image under it.
 func (w *Workspace) pull(ctx context.Context, from Source, name string, whole bool, use func(*Tree) error) error {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
 	stream, err := from.Host.Read(ctx)
 	if err != nil {
 		return err
 	}
 	_ = stream.Send(&api.ChunkRequest{Origin: &api.Origin{Env: from.Env, Checkpoint: name, Ticket: from.Ticket}, Whole: whole})
-	head, err := stream.Recv()
+	image, err := stream.Recv()
 	if err != nil {
 		return err
 	}
-	switch digest := w.Record().GetImageDigest(); {
-	case digest == "":
-		if err := w.m.Images.PinFrom(ctx, w.Record().GetDisk(), head.GetImageDigest(), from.Host, from.Image); err != nil {
-			return err
+	// The image comes while the other host reads the files, and sends them.
+	var pinning sync.WaitGroup
+	pinning.Go(func() {
+		if err := w.pin(ctx, from, image.GetImageDigest()); err != nil {
+			cancel(err)
 		}
-		if err := w.change(func(r *api.HostedEnv) { r.ImageDigest = head.GetImageDigest() }); err != nil {
-			return err
+	})
+	err = w.pullTree(stream, from, func(t *Tree) error {
+		if pinning.Wait(); ctx.Err() != nil {
+			return ctx.Err()
 		}
-	case digest != head.GetImageDigest():
+		return use(t)
+	})
+	if err != nil {
+		cancel(err)
+		pinning.Wait()
+		return context.Cause(ctx)
+	}
+	return nil
+}
+
+func (w *Workspace) pin(ctx context.Context, from Source, wanted string) error {
+	if digest := w.Record().GetImageDigest(); digest == wanted {
+		return nil
+	} else if digest != "" {
 		return fault.New(fault.Conflict, "the two hosts have the workspace on different images")
+	}
+	if err := w.m.Images.PinFrom(ctx, w.Record().GetDisk(), wanted, from.Host, from.Image); err != nil {
+		return err
+	}
+	return w.change(func(r *api.HostedEnv) { r.ImageDigest = wanted })
+}
+
+func (w *Workspace) pullTree(stream trees.Asking, from Source, use func(*Tree) error) error {
+	head, err := stream.Recv()
+	if err != nil {
+		return err
 	}
 	c := cmp.Or(head.GetCheckpoint(), &api.Checkpoint{})
 	return w.withVault(func(v *vault.Vault) error {

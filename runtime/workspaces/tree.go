@@ -51,6 +51,11 @@ var errDeleted = fault.New(fault.EnvNotFound, "the workspace was deleted")
 // snapshotID is the disk that holds a checkpoint's files, if it has one.
 func (w *Workspace) snapshotID(c *api.Checkpoint) string { return w.ID + "." + c.GetId() }
 
+// NeverStarted is the error for reading a workspace that has no image yet.
+func (w *Workspace) NeverStarted() error {
+	return fault.New(fault.Conflict, "%s has never started, so it has no disk", w.Record().GetEnv().GetName()).Fix("wake it first")
+}
+
 // paused runs f with the workspace's processes stopped where they are. Calls wait.
 func (w *Workspace) paused(ctx context.Context, f func(disk string) error) error {
 	w.changing.Lock()
@@ -63,7 +68,7 @@ func (w *Workspace) paused(ctx context.Context, f func(disk string) error) error
 		return ErrMoved
 	}
 	if record.GetImageDigest() == "" {
-		return fault.New(fault.Conflict, "%s has never started, so it has no disk", record.GetEnv().GetName()).Fix("wake it first")
+		return w.NeverStarted()
 	}
 	if running {
 		freezing, cancel := context.WithTimeout(ctx, guestTime)
