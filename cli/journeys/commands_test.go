@@ -216,6 +216,7 @@ func TestExecBehavesLikeSSHInAPipe(t *testing.T) {
 		assert.Equal(t, "y", m.local("meshctl exec -n '"+command+"' | head -1"))
 		assert.Equal(t, "cat", m.sh(env, "ps -eo comm | grep -x -e yes -e cat"))
 	}
+	assert.Equal(t, "141", m.local(`{ sleep 0.3; meshctl exec -n -o json true 2>said || echo $? >>said; } | true; cat said`))
 	assert.Equal(t, "20000001", m.local(`meshctl code run -l python -c 'print("x" * 20_000_000)' | { sleep 1; wc -c; }`), "a slow reader loses nothing")
 
 	t.Log("Ctrl-C reaches the command")

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"hash/crc32"
 	"io"
+	"log/slog"
 	"os"
 	"path/filepath"
 	"slices"
@@ -18,8 +19,11 @@ import (
 	raftboltdb "github.com/hashicorp/raft-boltdb/v2"
 )
 
-// journalSize holds a few hundred entries.
-const journalSize = 64 << 10
+const (
+	// Each record has blocks of its own, so a torn write spoils no other.
+	blockSize   = 4 << 10
+	journalSize = 256 * blockSize
+)
 
 var saltKey = []byte("JournalSalt")
 
@@ -27,7 +31,7 @@ var saltKey = []byte("JournalSalt")
 // one sync where bbolt takes two and ten times the processor. They move to bbolt when it is full.
 //
 // The file is a row of records, one for each write: a recordHeader, then an entryHeader, the data and the extensions of
-// each entry. The row ends at the first record that is torn or lacks the salt, which changes whenever the entries have moved.
+// each entry, then padding. The row ends at the first record that is torn or lacks the salt, which changes whenever the entries have moved.
 //
 // Raft stores an entry before it sends it. So that the two overlap, a leader that needs a follower to commit returns from
 // storing commands while they are being written. Its transport holds back the followers' answers until settle returns.
@@ -39,6 +43,8 @@ type journal struct {
 	}
 	// overlaps reports whether this host is such a leader.
 	overlaps func() bool
+	// stumbled is called when a write has failed that Raft takes for done.
+	stumbled func()
 
 	// writing is held across each change, and guards salt and used.
 	writing sync.Mutex
@@ -107,8 +113,11 @@ func encodeRecord(salt [16]byte, entries []*raft.Log) []byte {
 		body = append(append(body, e.Data...), e.Extensions...)
 	}
 	record, _ := binary.Append(nil, binary.BigEndian, recordHeader{salt, uint32(len(body)), crc32.ChecksumIEEE(body)})
-	return append(record, body...)
+	record = append(record, body...)
+	return append(record, make([]byte, padding(len(record)))...)
 }
+
+func padding(length int) int { return -length & (blockSize - 1) }
 
 func decodeRecords(content, salt []byte) (entries []*raft.Log) {
 	for file, r := bytes.NewBuffer(content), (recordHeader{}); binary.Read(file, binary.BigEndian, &r) == nil && bytes.Equal(r.Salt[:], salt); {
@@ -116,6 +125,7 @@ func decodeRecords(content, salt []byte) (entries []*raft.Log) {
 		if crc32.ChecksumIEEE(body.Bytes()) != r.Sum {
 			break
 		}
+		file.Next(padding(len(content) - file.Len()))
 		for e := (entryHeader{}); binary.Read(body, binary.BigEndian, &e) == nil; {
 			entries = append(entries, &raft.Log{
 				Index: e.Index, Term: e.Term, AppendedAt: time.UnixMicro(e.AppendedAt), Type: e.Type, Data: body.Next(int(e.Data)), Extensions: body.Next(int(e.Extensions)),
@@ -151,10 +161,7 @@ func (j *journal) StoreLogs(entries []*raft.Log) error {
 	record, at := encodeRecord(j.salt, entries), j.used
 	if j.unwritten.Load() != 0 || at+len(record) > journalSize || len(j.tail) > 0 && entries[0].Index != j.tail[len(j.tail)-1].Index+1 {
 		defer j.writing.Unlock()
-		if err := j.drain(); err != nil {
-			return err
-		}
-		return j.bolt.StoreLogs(entries)
+		return j.bypass(entries)
 	}
 	// A change of voters may leave the leader as the only one.
 	if j.overlaps() && !slices.ContainsFunc(entries, func(e *raft.Log) bool { return e.Type != raft.LogCommand }) {
@@ -162,18 +169,36 @@ func (j *journal) StoreLogs(entries []*raft.Log) error {
 		j.add(record, entries)
 		go func() {
 			defer j.writing.Unlock()
-			if _, err := j.file.WriteAt(record, int64(at)); err == nil {
+			if j.write(record, at) {
 				j.unwritten.Store(0)
+			} else {
+				go j.stumbled()
 			}
 		}()
 		return nil
 	}
 	defer j.writing.Unlock()
-	_, err := j.file.WriteAt(record, int64(at))
-	if err == nil {
-		j.add(record, entries)
+	if !j.write(record, at) {
+		return j.bypass(entries)
 	}
-	return err
+	j.add(record, entries)
+	return nil
+}
+
+func (j *journal) write(record []byte, at int) bool {
+	_, err := j.file.WriteAt(record, int64(at))
+	if err != nil {
+		slog.Error("cannot write to the Raft log's journal", "error", err)
+	}
+	return err == nil
+}
+
+// bypass stores entries straight in bbolt.
+func (j *journal) bypass(entries []*raft.Log) error {
+	if err := j.drain(); err != nil {
+		return err
+	}
+	return j.bolt.StoreLogs(entries)
 }
 
 func (j *journal) add(record []byte, entries []*raft.Log) {

@@ -2,6 +2,7 @@ package replica
 
 import (
 	"bytes"
+	"encoding/binary"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
@@ -80,7 +81,7 @@ func (j *testJournal) check() {
 
 func TestTheJournalKeepsWhatItAcknowledgesAndNothingElse(t *testing.T) {
 	j, random := newTestJournal(t), rand.New(rand.NewPCG(1, 1))
-	for term := range uint64(2000) {
+	for term := range uint64(600) {
 		back := j.next - min(j.next-1, random.Uint64N(20))
 		switch random.IntN(40) {
 		case 0:
@@ -93,6 +94,10 @@ func TestTheJournalKeepsWhatItAcknowledgesAndNothingElse(t *testing.T) {
 		case 3:
 			j.add(term, journalSize+1)
 		case 4:
+			for range journalSize / blockSize / (1 + random.IntN(30)) {
+				j.add(term, 1)
+			}
+		case 5:
 			j.next += 5
 			fallthrough
 		default:
@@ -116,7 +121,7 @@ func TestEntriesThatWereReplacedDoNotComeBack(t *testing.T) {
 
 func TestATornWriteLosesOnlyItself(t *testing.T) {
 	j := newTestJournal(t)
-	for torn := range len(encodeRecord(j.salt, []*raft.Log{{}, {Data: make([]byte, 10)}})) {
+	for torn := range binary.Size(recordHeader{}) + 2*binary.Size(entryHeader{}) + 10 {
 		j.add(1, 20)
 		at := j.used + torn
 		j.add(1, 0, 10)

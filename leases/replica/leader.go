@@ -39,7 +39,7 @@ func (r *Replica) lead(ctx context.Context, duties *sync.WaitGroup) context.Canc
 		r.notify()
 		duties.Go(func() { r.expireHolds(ctx) })
 		duties.Go(func() { r.steerVoters(ctx) })
-		r.transport.announce(r.ID)
+		r.transport.announce(func(string) bool { return true })
 	})
 	return resign
 }

@@ -4,6 +4,7 @@
 package replica
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -137,6 +138,8 @@ func (r *Replica) startRaft(leadership chan<- bool) (*raft.Raft, error) {
 		self := r.started.Load()
 		return self != nil && self.State() == raft.Leader && len(voters(self.GetConfiguration().Configuration().Servers)) > 1
 	}
+	// A barrier is written before Raft goes on, so if the disk still fails another voter takes over.
+	st.log.stumbled = func() { r.started.Load().Barrier(rpcTimeout) }
 	self, err := raft.NewRaft(c, st.fsm, st.log, st.bolt, st.snapshots, r.transport)
 	r.started.Store(self)
 	return self, err
@@ -184,7 +187,9 @@ func (r *Replica) Propose(ctx context.Context, caller string, cmd *api.Command) 
 	if err := await(ctx, future); err != nil {
 		return 0, err
 	}
-	r.transport.announce(caller)
+	// A host waits for a grant when a call needs it. Other changes, such as a removal, have to count there at once.
+	lease := cmp.Or(cmd.GetAcquire(), cmd.GetRenew(), cmd.GetRelease()) != nil
+	r.transport.announce(func(id string) bool { return !lease || id == caller })
 	refusal, _ := future.Response().(error)
 	return future.Index(), refusal
 }

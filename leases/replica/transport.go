@@ -20,7 +20,7 @@ const (
 // It keeps trying to deliver entries instead of failing. After each failure Raft doubles its
 // pause, up to ten seconds, and a host that came back would stay behind for that long.
 //
-// It tells followers of a commit at once. Raft does so only with the next entry or after
+// It tells followers of commits. Raft does so only with the next entry or after
 // a timeout, and a host serves a new holder only once it has applied the grant.
 //
 // It lets a follower's copy count only once the leader's own is on disk; see journal.
@@ -85,12 +85,12 @@ func (t *leaderTransport) accepted(id raft.ServerID, has raft.AppendEntriesReque
 	t.tell(id, t.followers[id])
 }
 
-// announce is to be called after each commit. The node that has proposed it may be waiting to read it.
-func (t *leaderTransport) announce(proposer string) {
+// announce is to be called after each commit. Followers for which it is not urgent may hear after a pause.
+func (t *leaderTransport) announce(urgent func(id string) bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for id, f := range t.followers {
-		if string(id) == proposer && len(f.hurry) == 0 {
+		if urgent(string(id)) && len(f.hurry) == 0 {
 			f.hurry <- struct{}{}
 		}
 		t.tell(id, f)

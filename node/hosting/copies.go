@@ -193,9 +193,9 @@ func (s copies) Read(stream grpc.BidiStreamingServer[api.ChunkRequest, api.Chunk
 	if w == nil || g.env != origin.GetEnv() || g.host != caller.From(ctx).ID {
 		return fault.New(fault.NotAllowed, "%s has not offered that workspace to the calling host, or has restarted since", s.h.dir.Self().GetName()).Fix("try again")
 	}
-	digest := w.Record().GetImageDigest()
-	if digest == "" {
-		return w.NeverStarted()
+	digest, err := w.ImageDigest()
+	if err != nil {
+		return err
 	}
 	if err := stream.Send(&api.Chunks{ImageDigest: digest}); err != nil {
 		return err

@@ -10,7 +10,6 @@ import (
 	"errors"
 	"slices"
 	"strings"
-	"sync"
 	"sync/atomic"
 
 	containerd "github.com/containerd/containerd/v2/client"
@@ -40,7 +39,7 @@ type Progress func(line string)
 type Store struct {
 	client  *containerd.Client
 	base    base
-	copying sync.Mutex
+	copying chan struct{}
 	// Peers, if set, lists the hosts to ask for an image before it is built or pulled.
 	Peers atomic.Pointer[func() []api.CopiesClient]
 }
@@ -48,7 +47,7 @@ type Store struct {
 // NewStore returns the images of a containerd. The base image comes from a file
 // or a reference if baseSource names one, and is otherwise built under scratch.
 func NewStore(client *containerd.Client, baseSource, scratch string) *Store {
-	return &Store{client: client, base: base{source: baseSource, scratch: scratch, lock: make(chan struct{}, 1)}}
+	return &Store{client: client, copying: make(chan struct{}, 1), base: base{source: baseSource, scratch: scratch, lock: make(chan struct{}, 1)}}
 }
 
 func (s *Store) context(ctx context.Context) context.Context {

@@ -120,8 +120,12 @@ func (s *Store) PinFrom(ctx context.Context, disk, wanted string, peer api.Copie
 		return fault.New(fault.Corrupt, "a host has offered another image than was asked for")
 	}
 	// One at a time, so that the second of two workspaces finds the first one's image.
-	s.copying.Lock()
-	defer s.copying.Unlock()
+	select {
+	case s.copying <- struct{}{}:
+		defer func() { <-s.copying }()
+	case <-ctx.Done():
+		return ctx.Err()
+	}
 	image, err := s.withDigest(ctx, wanted)
 	if err != nil {
 		image = images.Image{Name: "_copy/" + disk}

@@ -51,9 +51,20 @@ var errDeleted = fault.New(fault.EnvNotFound, "the workspace was deleted")
 // snapshotID is the disk that holds a checkpoint's files, if it has one.
 func (w *Workspace) snapshotID(c *api.Checkpoint) string { return w.ID + "." + c.GetId() }
 
-// NeverStarted is the error for reading a workspace that has no image yet.
-func (w *Workspace) NeverStarted() error {
-	return fault.New(fault.Conflict, "%s has never started, so it has no disk", w.Record().GetEnv().GetName()).Fix("wake it first")
+func neverStarted(r *api.HostedEnv) error {
+	return fault.New(fault.Conflict, "%s has never started, so it has no disk", r.GetEnv().GetName()).Fix("wake it first")
+}
+
+// ImageDigest waits for a first start that is making the disk.
+func (w *Workspace) ImageDigest() (string, error) {
+	if w.Record().GetImageDigest() == "" {
+		w.changing.Lock()
+		defer w.changing.Unlock()
+	}
+	if digest := w.Record().GetImageDigest(); digest != "" {
+		return digest, nil
+	}
+	return "", neverStarted(w.Record())
 }
 
 // paused runs f with the workspace's processes stopped where they are. Calls wait.
@@ -68,7 +79,7 @@ func (w *Workspace) paused(ctx context.Context, f func(disk string) error) error
 		return ErrMoved
 	}
 	if record.GetImageDigest() == "" {
-		return w.NeverStarted()
+		return neverStarted(record)
 	}
 	if running {
 		freezing, cancel := context.WithTimeout(ctx, guestTime)

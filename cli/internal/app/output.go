@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"syscall"
 	"time"
 	"unicode"
 
@@ -23,6 +24,8 @@ const (
 	exitUsage      = 2
 	exitNotAllowed = 4
 	exitRemote     = 255
+	// ExitBrokenPipe is what a shell reports of a program that SIGPIPE has ended.
+	ExitBrokenPipe = 141
 )
 
 // Result is what a command has to show.
@@ -247,7 +250,9 @@ func (o *Output) finish(result Result, err error) int {
 	if err != nil && !exit.Quiet && (o.format == Text || o.filter != nil) {
 		fmt.Fprintf(o.Stderr, "%s: %s\n", o.program, Clean(exit.Error.Error()))
 	}
-	if printErr != nil && err == nil {
+	if errors.Is(printErr, syscall.EPIPE) {
+		return ExitBrokenPipe
+	} else if printErr != nil && err == nil {
 		o.format, o.filter = Text, nil
 		return o.finish(Result{}, printErr)
 	}

@@ -22,7 +22,6 @@ import (
 const (
 	exitTimeout     = 124
 	exitInterrupted = 130
-	exitBrokenPipe  = 141
 )
 
 func startFlags() flags {
@@ -169,7 +168,7 @@ func (c *call) attend(w *client.Workspace, r *api.StartRequest, stdin io.Reader)
 		return result{}, app.Exit{Error: fault.From(ctx.Err()), Code: exitInterrupted, Quiet: true}.Err()
 	case errors.Is(err, syscall.EPIPE), fault.Is(err, fault.TooLarge) && out != nil:
 		if _, _ = w.Stop(ctx, out.GetTask().GetId()); errors.Is(err, syscall.EPIPE) {
-			err = app.Exit{Error: fault.From(err), Code: exitBrokenPipe, Quiet: true}.Err()
+			err = app.Exit{Error: fault.From(err), Code: app.ExitBrokenPipe, Quiet: true}.Err()
 		}
 	}
 	return result{}, err

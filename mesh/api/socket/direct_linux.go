@@ -14,11 +14,14 @@ import (
 // call reads or writes without telling Go's scheduler, which is safe because these sockets never block. Told of a
 // system call, an idle process wakes its monitor thread, and that then polls every 20 µs: an eighth of what a node spends on a short call.
 func call(trap, fd uintptr, data []byte) (int, syscall.Errno) {
-	n, _, errno := unix.RawSyscall(trap, fd, uintptr(unsafe.Pointer(unsafe.SliceData(data))), uintptr(len(data)))
-	if errno != 0 {
-		return 0, errno
+	for {
+		n, _, errno := unix.RawSyscall(trap, fd, uintptr(unsafe.Pointer(unsafe.SliceData(data))), uintptr(len(data)))
+		if errno == 0 {
+			return int(n), 0
+		} else if errno != unix.EINTR {
+			return 0, errno
+		}
 	}
-	return int(n), 0
 }
 
 func (c *Conn) failure(op string, errno syscall.Errno) error {
