@@ -41,6 +41,8 @@ func TestInputWaitIsRightForRealPrograms(t *testing.T) {
 		{"sudo -u nobody sudo -k true; echo 'nobody ALL=(ALL) ALL' | sudo tee /etc/sudoers.d/n >/dev/null", "assword", "password", "\x03", "status: completed"},
 		{"script -qc 'python3 -q' /dev/null", ">>>", "interactive", "import time; time.sleep(0.3); 6 * 7\r", "\n42\n>>>"},
 		{"cat | tr a-z A-Z", "", "interactive", "quiet\r", "quiet\nQUIET\n"},
+		{`cat | while read l; do t=${EPOCHREALTIME/./}; while ((${EPOCHREALTIME/./} < t + 30000)); do :; done; echo "got $l"; done`, "", "interactive", "it\r", "it\ngot it\n"},
+		{"yes >/dev/null & cat", "", "interactive", "again\r", "again\nagain\n"},
 	} {
 		t.Run(c.command[:min(len(c.command), 24)], func(t *testing.T) {
 			a := shared.in(t)

@@ -225,12 +225,16 @@ func (t *task) awaitOutput(ctx context.Context, offsets [2]uint64) {
 // often: the kernel has no event for a process that blocks.
 func (t *task) awaitInput(ctx context.Context) *api.Screen {
 	const soonest, latest = 100 * time.Microsecond, 20 * time.Millisecond
-	began := time.Now()
+	// stirTime is how long the rest of a pipeline gets, once its first program waits again.
+	const stirTime = 500 * time.Millisecond
+	began, busy := time.Now(), time.Now()
 	for pause := soonest; ; pause = min(2*pause, latest) {
 		t.mu.Lock()
 		changed := t.changed.Next()
 		t.mu.Unlock()
-		if screen := t.terminal.Screen(t.group, ctx.Err() != nil); screen != nil {
+		if screen, stirring := t.terminal.Screen(t.group, ctx.Err() != nil); screen == nil {
+			busy = time.Now()
+		} else if !stirring || ctx.Err() != nil || time.Since(busy) > stirTime {
 			return screen
 		}
 		if time.Since(began) > 10*latest {

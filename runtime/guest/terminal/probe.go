@@ -26,6 +26,8 @@ type state struct {
 	// waiting means that a thread is blocked reading it, with no input queued.
 	waiting         bool
 	canonical, echo bool
+	// stirring means that a foreground process is at work, as the rest of a pipeline is on what its first has read.
+	stirring bool
 }
 
 // thread is what /proc says of one.
@@ -69,7 +71,11 @@ func (t *Terminal) probe(group cgroup.Dir) state {
 			threads = append(threads, th)
 		}
 	}
-	return waitsOn(t.index, s, threads, maxNesting)
+	s = waitsOn(t.index, s, threads, maxNesting)
+	s.stirring = s.waiting && slices.ContainsFunc(threads, func(th thread) bool {
+		return th.foreground && !th.sleeping && slices.Contains(group.IDs("cgroup.procs"), th.id)
+	})
+	return s
 }
 
 // inspect returns a terminal's modes, and whether it holds input that a read would return.

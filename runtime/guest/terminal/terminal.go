@@ -150,11 +150,11 @@ func (t *Terminal) Type(ctx context.Context, group cgroup.Dir, data []byte, keyb
 }
 
 // Screen returns what a person would see if the program waits for them, or if
-// it is wanted regardless. Otherwise it returns nil.
-func (t *Terminal) Screen(group cgroup.Dir, regardless bool) *api.Screen {
+// it is wanted regardless. Otherwise it returns nil. Stirring means that another process may be about to add to it.
+func (t *Terminal) Screen(group cgroup.Dir, regardless bool) (_ *api.Screen, stirring bool) {
 	state := t.settled(group)
 	if !state.waiting && !regardless {
-		return nil
+		return nil, false
 	}
 	text, cursorLine := t.screen.text()
 	s := &api.Screen{Text: text, InputWait: state.waiting}
@@ -167,7 +167,7 @@ func (t *Terminal) Screen(group cgroup.Dir, regardless bool) *api.Screen {
 	default:
 		s.Prompt = api.Screen_PROMPT_INTERACTIVE
 	}
-	return s
+	return s, state.stirring
 }
 
 // Waiting reports whether the program waits for input.
