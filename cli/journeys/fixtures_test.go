@@ -5,6 +5,7 @@ package journeys
 import (
 	"errors"
 	"fmt"
+	"net"
 	"net/http/httptest"
 	"os"
 	"os/exec"
@@ -16,9 +17,11 @@ import (
 
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 	"github.com/stretchr/testify/require"
+	"tailscale.com/derp/derpserver"
+	"tailscale.com/net/stun/stuntest"
 	"tailscale.com/tailcfg"
-	"tailscale.com/tstest/integration"
 	"tailscale.com/tstest/integration/testcontrol"
+	"tailscale.com/types/key"
 	"tailscale.com/types/logger"
 )
 
@@ -133,10 +136,27 @@ func field(t testing.TB, text, name string) string {
 
 const tailnetKey = "tskey-test"
 
-// startTailnet runs Tailscale's test control server, with DERP and STUN.
+// startRelay runs DERP and STUN. Tailscale's own helper imports all of tailscaled, which is a quarter more to compile.
+func startRelay(t testing.TB) *tailcfg.DERPMap {
+	relay := derpserver.New(key.NewNode(), logger.Discard)
+	https := httptest.NewTLSServer(derpserver.Handler(relay))
+	stun, stopSTUN := stuntest.Serve(t)
+	t.Cleanup(func() {
+		https.CloseClientConnections()
+		https.Close()
+		_ = relay.Close()
+		stopSTUN()
+	})
+	relays := stuntest.DERPMapOf(stun.String())
+	node := relays.Regions[1].Nodes[0]
+	node.STUNOnly, node.InsecureForTests, node.DERPPort = false, true, https.Listener.Addr().(*net.TCPAddr).Port
+	return relays
+}
+
+// startTailnet runs Tailscale's test control server.
 func startTailnet(t testing.TB, configure ...func(*testcontrol.Server)) *testcontrol.Server {
 	control := &testcontrol.Server{
-		DERPMap: integration.RunDERPAndSTUN(t, logger.Discard, "127.0.0.1"), Logf: logger.Discard,
+		DERPMap: startRelay(t), Logf: logger.Discard,
 		DNSConfig: &tailcfg.DNSConfig{Proxied: true}, MagicDNSDomain: "test.ts.net", RequireAuthKey: tailnetKey,
 	}
 	for _, f := range configure {

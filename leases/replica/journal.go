@@ -28,7 +28,7 @@ const (
 var saltKey = []byte("JournalSalt")
 
 // journal is Raft's log. The newest entries are in a file that is overwritten in place, which takes
-// one sync where bbolt takes two and ten times the processor. They move to bbolt when it is full.
+// one sync where bbolt takes two, and about four times the processor time. They move to bbolt when it is full.
 //
 // The file is a row of records, one for each write: a recordHeader, then an entryHeader, the data and the extensions of
 // each entry, then padding. The row ends at the first record that is torn or lacks the salt, which changes whenever the entries have moved.
@@ -238,7 +238,7 @@ func (j *journal) recent() []*raft.Log {
 
 func (j *journal) GetLog(index uint64, entry *raft.Log) error {
 	// A former leader tells the new one that it has what it finds here.
-	if !j.overlaps() {
+	if j.unwritten.Load() != 0 && !j.overlaps() {
 		if err := j.settle(index); err != nil {
 			return err
 		}

@@ -44,8 +44,18 @@ type Options struct {
 
 // Network is a running tailnet node.
 type Network struct {
-	server *tsnet.Server
+	server server
 	client *local.Client
+}
+
+// server is a *tsnet.Server. Were that type named here, each package that imports this one would compile Tailscale's generic code again.
+type server interface {
+	Dial(ctx context.Context, network, addr string) (net.Conn, error)
+	Listen(network, addr string) (net.Listener, error)
+	ListenFunnel(network, addr string, options ...tsnet.FunnelOption) (net.Listener, error)
+	RegisterFallbackTCPHandler(tsnet.FallbackTCPHandler) func()
+	TailscaleIPs() (v4, v6 netip.Addr)
+	Close() error
 }
 
 // Up joins the tailnet, and returns once the node has an address on it.

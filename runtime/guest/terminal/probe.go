@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -72,8 +73,9 @@ func (t *Terminal) probe(group cgroup.Dir) state {
 		}
 	}
 	s = waitsOn(t.index, s, threads, maxNesting)
+	processes := sync.OnceValue(func() []int { return group.IDs("cgroup.procs") })
 	s.stirring = s.waiting && slices.ContainsFunc(threads, func(th thread) bool {
-		return th.foreground && !th.sleeping && slices.Contains(group.IDs("cgroup.procs"), th.id)
+		return th.foreground && !th.sleeping && slices.Contains(processes(), th.id)
 	})
 	return s
 }
