@@ -1,6 +1,4 @@
 version: "2"
-run:
-  build-tags: [urfave_cli_no_docs, grpcnotrace, vm]
 linters:
   default: standard
   enable:

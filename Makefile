@@ -14,7 +14,7 @@ TOOLS := bin/tools
 SLOWEST := TheBrowser|TheRealAgents|ClaudeCodeUsesOurTools|TheReadmeWorks|TwentyFiveNodes|StaticEvenWithCgo|RandomTreesSurvive|ReplicasSend|AMoveThatIsKilled
 IMAGE_SOURCES := $(wildcard runtime/images/debian/*)
 
-.PHONY: up build image install dist bin/release test test-all test-inputs test-vm race fuzz soak bench lint generate demo clean bin/meshd-faulty bin/meshd-guest-cgo
+.PHONY: up build image install dist bin/release test test-all test-inputs compiled-tests test-vm race fuzz soak bench lint generate demo clean bin/meshd-faulty bin/meshd-guest-cgo
 
 ## up: install what is missing, build, start a node and run a command in a first workspace
 up: build
@@ -62,7 +62,11 @@ test: test-inputs
 test-all: test-inputs bin/meshd-guest-cgo bin/browser.tar
 	@scripts/test $(or $(PACKAGES),./...) -timeout=1h $(TESTFLAGS)
 
-test-inputs: build bin/release bin/meshd-faulty bin/slim.tar bin/full.tar
+# The longest comes first, for make -j.
+test-inputs: build bin/full.tar bin/slim.tar bin/release bin/meshd-faulty compiled-tests
+
+compiled-tests: build
+	@go list -test -export ./... >/dev/null
 
 ## test-vm: run the package as a service in a virtual machine, and cut its power
 test-vm: bin/release bin/slim.tar bin/vm
@@ -107,7 +111,7 @@ bin/meshd-guest-cgo:
 ## lint: run the linters
 lint: $(TOOLS)/golangci-lint
 	@scripts/install-packages shellcheck
-	$(TOOLS)/golangci-lint run ./...
+	$(TOOLS)/golangci-lint run --build-tags=$(TAGS),vm ./...
 	go vet -tags=$(TAGS),vm ./...
 	shellcheck .ci/run $(shell grep -rlE '^\#!/.*sh$$' scripts runtime cli/internal) cli/internal/app/completion/bash
 

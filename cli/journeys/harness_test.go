@@ -351,13 +351,13 @@ func (m *machine) awaitVoters(want int) (leader string) {
 
 func (m *machine) state(env string) string { return data[envRow](m, "env", "status", env).State }
 
-// eventually returns how long the condition took to hold.
+// eventually returns how long the condition took to hold. Most conditions run meshctl, so a long wait looks less often.
 func eventually(t testing.TB, limit time.Duration, what string, holds func() bool) time.Duration {
 	t.Helper()
 	began := time.Now()
 	for !holds() {
 		require.Less(t, time.Since(began), limit, "waiting for %s", what)
-		time.Sleep(20 * time.Millisecond)
+		time.Sleep(20*time.Millisecond + min(time.Since(began)/20, 200*time.Millisecond))
 	}
 	return time.Since(began)
 }

@@ -90,11 +90,11 @@ func (e *Edge) Close() error {
 	return nil
 }
 
-// serve runs a server for one way in. find says what a request is for, or why it is refused.
-func (e *Edge) serve(l net.Listener, find func(*http.Request) (*visit, error)) *http.Server {
+// serve runs a server for one way in.
+func (e *Edge) serve(l net.Listener, find finder) *http.Server {
 	server := &http.Server{
 		ReadHeaderTimeout: headerTime, IdleTimeout: idleTime, ErrorLog: quiet, BaseContext: func(net.Listener) context.Context { return e.ctx },
-		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { e.handle(w, r, find) }),
+		ConnContext: withLastVisit, Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { e.handle(w, r, find) }),
 	}
 	go func() {
 		defer context.AfterFunc(e.ctx, func() { _ = server.Close() })()

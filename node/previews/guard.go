@@ -1,9 +1,7 @@
 package previews
 
 import (
-	"maps"
 	"net/http"
-	"slices"
 	"strings"
 
 	"github.com/meshd-project/meshd/mesh/api/fault"
@@ -66,7 +64,7 @@ func (v *visit) protect(r *http.Request, header http.Header) {
 	if v.public {
 		return
 	}
-	header.Add("Content-Security-Policy", "frame-ancestors "+strings.Join(slices.Sorted(maps.Keys(v.own)), " "))
+	header.Add("Content-Security-Policy", v.framing)
 	if !v.marked {
 		// The Referer is then the only sign that a request is the page's own.
 		header.Del("Referrer-Policy")

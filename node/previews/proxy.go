@@ -13,24 +13,6 @@ import (
 	"github.com/meshd-project/meshd/mesh/api/tunnel"
 )
 
-// visit is what one request is for, and how it has come in.
-type visit struct {
-	env     *api.Env
-	preview *api.Preview
-	// origin is that of any of the workspace's previews by the same way in. It is empty for one that has none.
-	origin func(*api.Env, *api.Preview) string
-	// public means that the viewer has no identity to be misused.
-	public bool
-	// marked means that browsers say where requests come from, which they do for HTTPS and localhost.
-	marked bool
-	// sharedJar means that other workspaces have the same name, and so the same cookies.
-	sharedJar bool
-	// prefix is a start of the path that has named the preview.
-	prefix string
-	// own has every origin of the workspace's previews.
-	own map[string]*api.Preview
-}
-
 func hostname(r *http.Request) string { return strings.ToLower((&url.URL{Host: r.Host}).Hostname()) }
 
 // withPort writes an origin as browsers do.
@@ -53,23 +35,18 @@ func splitOrigin(address string) (origin, rest string) {
 	return address, ""
 }
 
-func (e *Edge) handle(w http.ResponseWriter, r *http.Request, find func(*http.Request) (*visit, error)) {
-	v, err := find(r)
+func (e *Edge) handle(w http.ResponseWriter, r *http.Request, find finder) {
+	v, err := e.visitOf(r, find)
 	if err != nil {
 		explain(w, err)
 		return
 	}
-	v.own = map[string]*api.Preview{}
-	for _, p := range v.env.GetPreviews() {
-		v.own[v.origin(v.env, p)], v.own[e.publicOrigin(v.env, p)] = p, p
-	}
-	delete(v.own, "")
 	if !v.guard(w, r) {
 		return
 	}
 	// A WebSocket or an event stream ends with its viewer's right to it.
 	ctx, leave := e.Directory.While(r.Context(), func() error {
-		now, err := find(r)
+		now, err := e.visitOf(r, find)
 		if err == nil && now.env.GetId() != v.env.GetId() {
 			return errNoPreview
 		}
@@ -94,11 +71,9 @@ func (e *Edge) handle(w http.ResponseWriter, r *http.Request, find func(*http.Re
 // development servers accept, with every header that names the host agreeing.
 func (v *visit) rewrite(p *httputil.ProxyRequest) {
 	out := p.Out
-	out.URL.Scheme, out.URL.Host, out.URL.RawQuery = "http", fmt.Sprint(v.env.GetId(), ":", v.preview.GetPort()), p.In.URL.RawQuery
+	out.URL.Scheme, out.URL.Host, out.URL.RawQuery = "http", v.target, p.In.URL.RawQuery
 	out.URL.Path = strings.TrimPrefix(out.URL.Path, v.prefix)
-	seen := v.origin(v.env, v.preview)
 	if !v.preview.GetPreserveHost() {
-		seen = inside(v.preview)
 		for _, name := range []string{"Origin", "Referer"} {
 			if origin, rest := splitOrigin(out.Header.Get(name)); v.own[origin] != nil {
 				out.Header.Set(name, inside(v.own[origin])+rest)
@@ -106,7 +81,7 @@ func (v *visit) rewrite(p *httputil.ProxyRequest) {
 		}
 	}
 	p.SetXForwarded()
-	scheme, host, _ := strings.Cut(seen, "://")
+	scheme, host, _ := strings.Cut(v.seen, "://")
 	out.Host = host
 	out.Header.Set("X-Forwarded-Host", host)
 	out.Header.Set("X-Forwarded-Proto", scheme)
