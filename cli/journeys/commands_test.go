@@ -63,6 +63,26 @@ s = HTTPServer(("127.0.0.1", 80), H); open("/tmp/up", "w"); s.serve_forever()' &
 	assert.Equal(t, ".local/bin/piptool\n.cargo/bin/cargo\n.nvm/v22/bin/node\n/home/dev/.nvm", m.sh(env, "piptool; cargo; node; echo $NVM_DIR"))
 }
 
+func TestTheStaticBashBehavesAsTheOrdinaryOne(t *testing.T) {
+	t.Parallel()
+	m, env := workspace(t)
+	const program = "readlink /proc/$$/exe; true"
+	require.Equal(t, "/usr/bin/bash-static", m.sh(env, program))
+	m.runServer(env, "127.0.0.1", 3000)
+	// A module that the static one would have to load.
+	m.sh(env, `sudo sed -i 's/^passwd:.*/passwd: files compat/' /etc/nsswitch.conf`)
+	for _, text := range []string{
+		`echo $0 $BASH $BASH_VERSION $SHLVL $- $BASHOPTS $SHELLOPTS; cat /proc/$$/comm; env | sort; compgen -b`,
+		`x=é€; echo ${#x} ${x^^}; [[ $x =~ ^[[:alpha:]].$ ]] && printf '\u20ac %(%F %Z)T\n' 0`,
+		`echo ~root ~dev ~nobody-at-all; cat <(echo piped); nosuch`,
+		`exec 3<>/dev/tcp/localhost/3000 && echo connected; echo >/dev/tcp/nosuch.invalid/http`,
+	} {
+		assert.Equal(t, m.try("exec", "--", "/usr/bin/bash", "-c", "--", text), m.try("exec", text), text)
+	}
+	m.sh(env, "sudo rm /usr/bin/bash-static")
+	assert.Equal(t, "/usr/bin/bash", m.sh(env, program))
+}
+
 func TestManyCommandsAtOnceKeepTheirOutputAndLeaveNothing(t *testing.T) {
 	t.Parallel()
 	m, env := workspace(t)
@@ -81,8 +101,9 @@ func TestManyCommandsAtOnceKeepTheirOutputAndLeaveNothing(t *testing.T) {
 		})
 	}
 	all.Wait()
+	// The two cgroups are this command's and the next one's.
 	eventually(t, 10*time.Second, "no zombie, pipe or cgroup to be left", func() bool {
-		return m.sh(env, `echo $(ps -e -o stat= | grep -c Z) $(ls -d /.meshd/cgroup/*/ | wc -l) $(( $(sudo ls /proc/1/fd | wc -l) < 30 ))`) == "0 1 1"
+		return m.sh(env, `echo $(ps -e -o stat= | grep -c Z) $(( $(ls -d /.meshd/cgroup/*/ | wc -l) <= 2 )) $(( $(sudo ls /proc/1/fd | wc -l) < 30 ))`) == "0 1 1"
 	})
 }
 

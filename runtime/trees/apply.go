@@ -9,8 +9,11 @@ import (
 	"errors"
 	"io/fs"
 	"os"
+	"runtime"
 	"slices"
+	"sync"
 
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/proto"
 
@@ -28,20 +31,23 @@ func Apply(ctx context.Context, dir string, before, m Manifest, chunks Chunks) e
 	}
 	defer root.Close()
 	a := &applier{root: root, chunks: chunks}
-	defer func() {
-		for _, d := range a.open {
-			_ = unix.Close(d.fd)
-		}
-	}()
 	if err := a.clear(before, m); err != nil {
 		return err
 	}
-	for _, e := range m {
-		if err := a.entry(dir, e); err != nil || ctx.Err() != nil {
-			return cmp.Or(ctx.Err(), error(&fs.PathError{Op: "write", Path: "/" + string(e.GetPath()), Err: err}))
-		}
+	a.work, ctx = errgroup.WithContext(ctx)
+	a.work.SetLimit(2 * runtime.GOMAXPROCS(0))
+	for i := 0; i < len(m) && err == nil; i++ {
+		err = cmp.Or(context.Cause(ctx), failure(m[i], a.entry(dir, m[i])))
 	}
-	return a.leave(nil, true)
+	a.leave(nil, true)
+	return cmp.Or(a.work.Wait(), err)
+}
+
+func failure(e *api.TreeEntry, err error) error {
+	if err == nil {
+		return nil
+	}
+	return &fs.PathError{Op: "write", Path: "/" + string(e.GetPath()), Err: err}
 }
 
 type applier struct {
@@ -50,12 +56,16 @@ type applier struct {
 	// kept has what each path that is still there was made from.
 	kept map[string]*api.TreeEntry
 	// open are the directories around the present entry.
-	open []openDir
+	open []*openDir
+	// work writes files and finishes directories, while the walk goes on. Hard links wait for all the files.
+	work  *errgroup.Group
+	files sync.WaitGroup
 }
 
 type openDir struct {
 	fd    int
 	entry *api.TreeEntry
+	files sync.WaitGroup
 }
 
 // clear removes what cannot be brought up to date where it is.
@@ -77,22 +87,20 @@ func (a *applier) clear(before, m Manifest) error {
 
 // leave finishes the open directories until the innermost is parent. Their own attributes
 // come last, so that filling them neither changes their times nor inherits from them.
-func (a *applier) leave(parent []byte, all bool) error {
+func (a *applier) leave(parent []byte, all bool) {
 	for len(a.open) > 0 && (all || !bytes.Equal(a.open[len(a.open)-1].entry.GetPath(), parent)) {
 		d := a.open[len(a.open)-1]
 		a.open = a.open[:len(a.open)-1]
-		if err := errors.Join(finish(d.fd, d.entry), setTime(d.fd, ".", d.entry), unix.Close(d.fd)); err != nil {
-			return err
-		}
+		a.work.Go(func() error {
+			d.files.Wait()
+			return failure(d.entry, errors.Join(finish(d.fd, d.entry), setTime(d.fd, ".", d.entry), unix.Close(d.fd)))
+		})
 	}
-	return nil
 }
 
 func (a *applier) entry(top string, e *api.TreeEntry) (err error) {
 	parentPath, base := split(e.GetPath())
-	if err := a.leave(parentPath, false); err != nil {
-		return err
-	}
+	a.leave(parentPath, false)
 	parent, name, before := unix.AT_FDCWD, top, a.kept[string(e.GetPath())]
 	if len(a.open) > 0 {
 		parent, name = a.open[len(a.open)-1].fd, string(base)
@@ -103,11 +111,20 @@ func (a *applier) entry(top string, e *api.TreeEntry) (err error) {
 	case before != nil && proto.Equal(before, e):
 		return nil
 	case kind == api.TreeEntry_KIND_HARD_LINK:
+		a.files.Wait()
 		return a.root.Link(string(e.GetTarget()), string(e.GetPath()))
 	case kind == api.TreeEntry_KIND_WHITEOUT:
 		return unix.Mknodat(parent, name, unix.S_IFCHR, 0)
 	case kind == api.TreeEntry_KIND_FILE:
-		err = a.file(parent, name, before, e)
+		d := a.open[len(a.open)-1]
+		d.files.Add(1)
+		a.files.Add(1)
+		a.work.Go(func() error {
+			defer a.files.Done()
+			defer d.files.Done()
+			return failure(e, cmp.Or(a.file(parent, name, before, e), setTime(parent, name, e)))
+		})
+		return nil
 	case kind == api.TreeEntry_KIND_SYMLINK:
 		err = cmp.Or(unix.Symlinkat(string(e.GetTarget()), parent, name), own(parent, name, e))
 	default:
@@ -126,7 +143,7 @@ func (a *applier) directory(parent int, name string, e *api.TreeEntry, create bo
 	}
 	fd, err := unix.Openat(parent, name, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
 	if err == nil {
-		a.open = append(a.open, openDir{fd, e})
+		a.open = append(a.open, &openDir{fd: fd, entry: e})
 	}
 	return err
 }

@@ -9,7 +9,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"hash/fnv"
-	"io"
 	"io/fs"
 	"os"
 	"slices"
@@ -227,55 +226,4 @@ func (s *Scan) read(fd int, e *api.TreeEntry, from, to int64) error {
 		held = copy(s.buffer, rest)
 	}
 	return nil
-}
-
-// Chunks is where the content of a manifest's files can be had.
-type Chunks interface {
-	Get(vault.Hash) ([]byte, error)
-}
-
-// InPlace reads chunks from the unchanging tree that a manifest was made of.
-type InPlace struct {
-	root   *os.Root
-	places map[vault.Hash]chunkPlace
-	// file is that of the entry last read.
-	file  *os.File
-	entry *api.TreeEntry
-}
-
-type chunkPlace struct {
-	entry        *api.TreeEntry
-	offset, size int64
-}
-
-// OpenInPlace returns the chunks of a directory. The caller must Close it.
-func OpenInPlace(dir string, m Manifest) (*InPlace, error) {
-	root, err := os.OpenRoot(dir)
-	p := &InPlace{root: root, places: map[vault.Hash]chunkPlace{}}
-	m.Chunks(func(h vault.Hash, e *api.TreeEntry, offset, size int64) { p.places[h] = chunkPlace{e, offset, size} })
-	return p, err
-}
-
-// Get implements Chunks.
-func (p *InPlace) Get(h vault.Hash) (data []byte, err error) {
-	at, ok := p.places[h]
-	if !ok {
-		return nil, io.ErrUnexpectedEOF
-	}
-	if at.entry != p.entry {
-		_ = p.file.Close()
-		if p.file, err = p.root.Open(string(at.entry.GetPath())); err != nil {
-			return nil, err
-		}
-		p.entry = at.entry
-	}
-	data = make([]byte, at.size)
-	_, err = p.file.ReadAt(data, at.offset)
-	return data, err
-}
-
-// Close releases the tree.
-func (p *InPlace) Close() error {
-	_ = p.file.Close()
-	return p.root.Close()
 }

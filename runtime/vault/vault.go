@@ -83,7 +83,7 @@ type pack struct {
 	hashes []Hash
 }
 
-// Vault is a directory of packs, as it was when it was opened plus what has been put in since. It is for one goroutine.
+// Vault is a directory of packs, as it was when it was opened plus what has been put in since. It is for one goroutine, or for several that only read.
 type Vault struct {
 	dir string
 	// room fails when the host cannot spare another pack.
@@ -93,6 +93,8 @@ type Vault struct {
 	// Added is how many bytes have been put in.
 	Added int64
 
+	// opening is held while a pack is made ready to read.
+	opening sync.Mutex
 	open    *pack
 	writer  *bufio.Writer
 	written int64
@@ -146,19 +148,25 @@ func (v *Vault) Has(h Hash) bool { return v.places[h].pack != nil }
 // Packed returns a chunk as it is stored.
 func (v *Vault) Packed(h Hash) (packed []byte, err error) {
 	at := v.places[h]
-	switch {
-	case at.pack == nil || at.size > 2*MaxChunk:
+	if at.pack == nil || at.size > 2*MaxChunk {
 		return nil, fault.New(fault.Corrupt, "a piece of a checkpoint is missing").Fix("use another checkpoint")
-	case at.pack == v.open:
-		err = v.writer.Flush()
-	case at.pack.file == nil:
-		at.pack.file, err = os.Open(at.pack.path)
 	}
-	if err == nil {
+	if err = v.ready(at.pack); err == nil {
 		packed = make([]byte, at.size)
 		_, err = at.pack.file.ReadAt(packed, at.offset)
 	}
 	return packed, err
+}
+
+func (v *Vault) ready(p *pack) (err error) {
+	v.opening.Lock()
+	defer v.opening.Unlock()
+	if p == v.open {
+		return v.writer.Flush()
+	} else if p.file == nil {
+		p.file, err = os.Open(p.path)
+	}
+	return err
 }
 
 // Get returns a chunk, checked against its hash.

@@ -61,6 +61,14 @@ func Shell(env Env) (string, error) {
 	return Env{"PATH=" + env.Get("PATH") + ":/bin"}.LookPath("sh", "/")
 }
 
+// Quickest returns the program that behaves as a shell does and starts soonest.
+func Quickest(shell string) string {
+	if _, err := os.Stat(layout.StaticBash); err == nil && shell == "/usr/bin/bash" {
+		return layout.StaticBash
+	}
+	return shell
+}
+
 func (a *Accounts) askLoginShell(u *User, base Env) Env {
 	null, err := os.OpenFile(os.DevNull, os.O_RDWR, 0)
 	if err != nil {

@@ -5,6 +5,7 @@
 package proc
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -33,6 +34,8 @@ type Spawner struct {
 	forking sync.RWMutex
 	waiting sync.Map
 	serial  atomic.Uint64
+	// unused has the next command's cgroup, which is made while the last one runs.
+	unused chan cgroup.Dir
 
 	mu sync.Mutex
 	// lingering cgroups outlived their command, and go when they are empty.
@@ -41,7 +44,7 @@ type Spawner struct {
 
 // NewSpawner starts reaping every child of this process, orphans included.
 func NewSpawner() *Spawner {
-	s := &Spawner{}
+	s := &Spawner{unused: make(chan cgroup.Dir, 1)}
 	ended := make(chan os.Signal, 1)
 	signal.Notify(ended, unix.SIGCHLD)
 	go func() {
@@ -95,9 +98,11 @@ func (s *Spawner) sweep(more ...cgroup.Dir) {
 // Command is what to run and as whom.
 type Command struct {
 	Argv []string
-	Env  Env
-	Dir  string
-	User *User
+	// Program, if set, runs under the name in Argv.
+	Program string
+	Env     Env
+	Dir     string
+	User    *User
 	// Files become descriptors 0, 1, 2 and so on.
 	Files []*os.File
 	// Terminal makes descriptor 0 the controlling terminal.
@@ -116,13 +121,17 @@ type Process struct {
 
 // Start runs a command in a new session and a new cgroup. The caller must Release it once it is done.
 func (s *Spawner) Start(c Command) (*Process, error) {
-	path, err := c.Env.LookPath(c.Argv[0], c.Dir)
+	path, err := c.Env.LookPath(cmp.Or(c.Program, c.Argv[0]), c.Dir)
 	if err != nil {
 		return nil, err
 	}
-	p := &Process{Cgroup: Commands.Child(strconv.FormatUint(s.serial.Add(1), 10)), Done: make(chan struct{}), spawner: s}
-	if err := os.Mkdir(string(p.Cgroup), 0o755); err != nil {
-		return nil, fmt.Errorf("make the command's cgroup: %w", err)
+	p := &Process{Done: make(chan struct{}), spawner: s}
+	select {
+	case p.Cgroup = <-s.unused:
+	default:
+		if p.Cgroup, err = s.newCgroup(); err != nil {
+			return nil, fmt.Errorf("make the command's cgroup: %w", err)
+		}
 	}
 	if err := s.fork(p, path, c); err != nil {
 		p.Release()
@@ -130,7 +139,23 @@ func (s *Spawner) Start(c Command) (*Process, error) {
 	}
 	// Commands go before the guest when memory runs out.
 	_ = os.WriteFile("/proc/"+strconv.Itoa(p.PID)+"/oom_score_adj", []byte("500"), 0)
+	go s.prepare()
 	return p, nil
+}
+
+func (s *Spawner) newCgroup() (cgroup.Dir, error) {
+	dir := Commands.Child(strconv.FormatUint(s.serial.Add(1), 10))
+	return dir, os.Mkdir(string(dir), 0o755)
+}
+
+func (s *Spawner) prepare() {
+	if dir, err := s.newCgroup(); err == nil {
+		select {
+		case s.unused <- dir:
+		default:
+			s.sweep(dir)
+		}
+	}
 }
 
 func (s *Spawner) fork(p *Process, path string, c Command) error {

@@ -126,7 +126,7 @@ func (s *Service) launch(t *task, r *api.StartRequest, c proc.Command) (wait fun
 			}
 			c.Argv = script.Argv
 		case r.GetShell() != "":
-			c.Argv = append(c.Argv, "-c", "--", r.GetShell())
+			c.Argv, c.Program = append(c.Argv, "-c", "--", r.GetShell()), proc.Quickest(shell)
 		}
 	}
 	finish, err := s.launchProcess(t, r, c)

@@ -14,6 +14,10 @@ chown -R dev:dev /usr/local
 # Every program then opens one file for its locale, instead of twelve.
 localedef --quiet --add-to-archive /usr/lib/locale/C.utf8
 
+# Shell text runs in this. The link's name is the one that ps shows.
+mkdir -p /usr/libexec/meshd
+ln -s /usr/bin/bash-static /usr/libexec/meshd/bash
+
 echo 'debconf debconf/frontend select Noninteractive' | debconf-set-selections
 
 # These were copied from the machine that built the image.

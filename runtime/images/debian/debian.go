@@ -48,7 +48,7 @@ func Build(ctx context.Context, packages []string, scratch string, tarball io.Wr
 	}
 	defer os.RemoveAll(scratch)
 	cmd := exec.CommandContext(ctx, "mmdebstrap", "--mode=root", "--variant=apt", "--format=tar",
-		"--include="+strings.Join(append([]string{"passwd"}, packages...), ","), `--customize-hook=chroot "$1" env -u TMPDIR sh -c "$CUSTOMIZE"`,
+		"--include="+strings.Join(append([]string{"passwd", "bash-static"}, packages...), ","), `--customize-hook=chroot "$1" env -u TMPDIR sh -c "$CUSTOMIZE"`,
 		"--dpkgopt=path-exclude=/usr/share/doc/*", "--dpkgopt=path-include=/usr/share/doc/*/copyright",
 		"--dpkgopt=path-exclude=/usr/share/locale/*/LC_MESSAGES/*", suite, "-")
 	cmd.Env, cmd.Stdout = append(os.Environ(), "TMPDIR="+scratch, "CUSTOMIZE="+customize), tarball
