@@ -11,6 +11,7 @@ import (
 
 	"github.com/meshd-project/meshd/leases/state"
 	"github.com/meshd-project/meshd/mesh/api"
+	"github.com/meshd-project/meshd/mesh/api/beat"
 	"github.com/meshd-project/meshd/mesh/api/fault"
 	"github.com/meshd-project/meshd/mesh/identity"
 	"github.com/meshd-project/meshd/mesh/statedir"
@@ -175,7 +176,7 @@ func (n *node) settle(ctx context.Context) error {
 func (n *node) announce(ctx context.Context) {
 	for {
 		select {
-		case <-time.After(announcePause):
+		case <-beat.Next(announcePause):
 		case <-ctx.Done():
 			return
 		}

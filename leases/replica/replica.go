@@ -15,7 +15,6 @@ import (
 
 	"github.com/hashicorp/raft"
 	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/meshd-project/meshd/leases/state"
@@ -275,13 +274,7 @@ func (r *Replica) notify() {
 // Progress is how far this host's log has come.
 func (r *Replica) Progress() *api.PeerReport {
 	term, _ := strconv.ParseUint(r.raft.Stats()["last_log_term"], 10, 64)
-	contact := time.Duration(-1)
-	if r.raft.State() == raft.Leader {
-		contact = 0
-	} else if last := r.raft.LastContact(); !last.IsZero() {
-		contact = time.Since(last)
-	}
-	return &api.PeerReport{LastTerm: term, LastIndex: r.raft.LastIndex(), LastContact: durationpb.New(contact)}
+	return &api.PeerReport{LastTerm: term, LastIndex: r.raft.LastIndex()}
 }
 
 // Snapshot writes a snapshot now.

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/hashicorp/raft"
+	autopilot "github.com/hashicorp/raft-autopilot"
 
 	"github.com/meshd-project/meshd/leases/state"
 )
@@ -58,11 +59,10 @@ func (t *leaderTransport) AppendEntries(id raft.ServerID, target raft.ServerAddr
 		if err == nil && resp.Success && heartbeat {
 			t.obeyed.Store(string(id), sent)
 		}
-		if err == nil && resp.Success && len(args.Entries) > 0 {
-			if err := t.log.settle(args.Entries[len(args.Entries)-1].Index); err != nil {
+		if err == nil && resp.Success && !heartbeat {
+			if err := t.accepted(id, *args); err != nil {
 				return err
 			}
-			t.accepted(id, *args)
 		}
 		if err == nil || heartbeat || t.IsShutdown() {
 			return err
@@ -73,9 +73,15 @@ func (t *leaderTransport) AppendEntries(id raft.ServerID, target raft.ServerAddr
 	}
 }
 
-func (t *leaderTransport) accepted(id raft.ServerID, has raft.AppendEntriesRequest) {
-	last := has.Entries[len(has.Entries)-1]
-	has.Entries, has.PrevLogEntry, has.PrevLogTerm, has.LeaderCommitIndex = nil, last.Index, last.Term, min(has.LeaderCommitIndex, last.Index)
+func (t *leaderTransport) accepted(id raft.ServerID, has raft.AppendEntriesRequest) error {
+	if len(has.Entries) > 0 {
+		last := has.Entries[len(has.Entries)-1]
+		if err := t.log.settle(last.Index); err != nil {
+			return err
+		}
+		has.Entries, has.PrevLogEntry, has.PrevLogTerm = nil, last.Index, last.Term
+	}
+	has.LeaderCommitIndex = min(has.LeaderCommitIndex, has.PrevLogEntry)
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.followers[id] == nil {
@@ -83,6 +89,18 @@ func (t *leaderTransport) accepted(id raft.ServerID, has raft.AppendEntriesReque
 	}
 	t.followers[id].has = has
 	t.tell(id, t.followers[id])
+	return nil
+}
+
+// standing is how far a follower's log has come, and how long ago it last obeyed. It is nil for one that has yet to answer.
+func (t *leaderTransport) standing(id raft.ServerID) *autopilot.ServerStats {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	sent, obeyed := t.obeyed.Load(string(id))
+	if f := t.followers[id]; f != nil && obeyed {
+		return &autopilot.ServerStats{LastContact: time.Since(sent.(time.Time)), LastTerm: f.has.PrevLogTerm, LastIndex: f.has.PrevLogEntry}
+	}
+	return nil
 }
 
 // announce is to be called after each commit. Followers for which it is not urgent may hear after a pause.

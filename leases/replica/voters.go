@@ -6,7 +6,6 @@ import (
 	"log/slog"
 	"maps"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/hashicorp/raft"
@@ -14,6 +13,7 @@ import (
 
 	"github.com/meshd-project/meshd/leases/state"
 	"github.com/meshd-project/meshd/mesh/api"
+	"github.com/meshd-project/meshd/mesh/api/beat"
 )
 
 const (
@@ -43,7 +43,7 @@ func (r *Replica) steerVoters(ctx context.Context) {
 		select {
 		case <-changed:
 			time.Sleep(state.BurstPause)
-		case <-time.After(pilotInterval):
+		case <-beat.Next(pilotInterval):
 		case <-ctx.Done():
 			return
 		}
@@ -94,37 +94,17 @@ func (v pilotView) KnownServers() map[raft.ServerID]*autopilot.Server {
 	return known
 }
 
-func (v pilotView) FetchServerStats(ctx context.Context, servers map[raft.ServerID]*autopilot.Server) map[raft.ServerID]*autopilot.ServerStats {
-	var mu sync.Mutex
-	var all sync.WaitGroup
+// FetchServerStats asks nobody: replication has told the leader all that autopilot needs. A server that it leaves out is unhealthy.
+func (v pilotView) FetchServerStats(_ context.Context, servers map[raft.ServerID]*autopilot.Server) map[raft.ServerID]*autopilot.ServerStats {
 	stats := map[raft.ServerID]*autopilot.ServerStats{}
 	for id, server := range servers {
-		if !isServer(server) && !server.IsLeader {
-			continue
+		if server.IsLeader {
+			stats[id] = &autopilot.ServerStats{LastTerm: v.raft.CurrentTerm(), LastIndex: v.raft.LastIndex()}
+		} else if standing := v.transport.standing(id); standing != nil {
+			stats[id] = standing
 		}
-		all.Go(func() {
-			report := v.Progress()
-			if !server.IsLeader {
-				report = v.latestReport(ctx, string(id))
-			}
-			mu.Lock()
-			defer mu.Unlock()
-			stats[id] = &autopilot.ServerStats{
-				LastContact: report.GetLastContact().AsDuration(), LastTerm: report.GetLastTerm(), LastIndex: report.GetLastIndex(),
-			}
-		})
 	}
-	all.Wait()
 	return stats
-}
-
-// latestReport returns nil, which autopilot finds unhealthy, for a host that does not answer.
-func (v pilotView) latestReport(ctx context.Context, id string) *api.PeerReport {
-	// Autopilot allows half its interval, which is less than a distant host needs.
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second)
-	defer cancel()
-	report, _ := v.Report(ctx, id)
-	return report
 }
 
 func isServer(s *autopilot.Server) bool {

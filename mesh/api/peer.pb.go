@@ -9,7 +9,6 @@ package api
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
-	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	emptypb "google.golang.org/protobuf/types/known/emptypb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
@@ -232,8 +231,6 @@ type PeerReport struct {
 	Connected []string `protobuf:"bytes,1,rep,name=connected,proto3" json:"connected,omitempty"`
 	LastTerm  uint64   `protobuf:"varint,2,opt,name=last_term,json=lastTerm,proto3" json:"last_term,omitempty"`
 	LastIndex uint64   `protobuf:"varint,3,opt,name=last_index,json=lastIndex,proto3" json:"last_index,omitempty"`
-	// Since it heard from the leader. Negative if it never has.
-	LastContact *durationpb.Duration `protobuf:"bytes,4,opt,name=last_contact,json=lastContact,proto3" json:"last_contact,omitempty"`
 	// Where hosts last said that they listen, which may be news to the directory.
 	Hosts         []*Whereabouts         `protobuf:"bytes,5,rep,name=hosts,proto3" json:"hosts,omitempty"`
 	Quorum        *Quorum                `protobuf:"bytes,6,opt,name=quorum,proto3" json:"quorum,omitempty"`
@@ -291,13 +288,6 @@ func (x *PeerReport) GetLastIndex() uint64 {
 		return x.LastIndex
 	}
 	return 0
-}
-
-func (x *PeerReport) GetLastContact() *durationpb.Duration {
-	if x != nil {
-		return x.LastContact
-	}
-	return nil
 }
 
 func (x *PeerReport) GetHosts() []*Whereabouts {
@@ -598,7 +588,7 @@ const file_peer_proto_rawDesc = "" +
 	"\n" +
 	"\n" +
 	"peer.proto\x12\bmeshd.v1\x1a\x0fdirectory.proto\x1a\n" +
-	"envs.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\n" +
+	"envs.proto\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\n" +
 	"mesh.proto\x1a\rnetwork.proto\x1a\n" +
 	"rule.proto\" \n" +
 	"\bLogIndex\x12\x14\n" +
@@ -611,14 +601,13 @@ const file_peer_proto_rawDesc = "" +
 	"\x06voters\x18\x02 \x03(\tR\x06voters\"V\n" +
 	"\x06Update\x12\"\n" +
 	"\x04view\x18\x01 \x01(\v2\x0e.meshd.v1.ViewR\x04view\x12(\n" +
-	"\x06quorum\x18\x02 \x01(\v2\x10.meshd.v1.QuorumR\x06quorum\"\xa9\x02\n" +
+	"\x06quorum\x18\x02 \x01(\v2\x10.meshd.v1.QuorumR\x06quorum\"\xeb\x01\n" +
 	"\n" +
 	"PeerReport\x12\x1c\n" +
 	"\tconnected\x18\x01 \x03(\tR\tconnected\x12\x1b\n" +
 	"\tlast_term\x18\x02 \x01(\x04R\blastTerm\x12\x1d\n" +
 	"\n" +
-	"last_index\x18\x03 \x01(\x04R\tlastIndex\x12<\n" +
-	"\flast_contact\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\vlastContact\x12+\n" +
+	"last_index\x18\x03 \x01(\x04R\tlastIndex\x12+\n" +
 	"\x05hosts\x18\x05 \x03(\v2\x15.meshd.v1.WhereaboutsR\x05hosts\x12(\n" +
 	"\x06quorum\x18\x06 \x01(\v2\x10.meshd.v1.QuorumR\x06quorum\x12,\n" +
 	"\x03now\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\x03now\"3\n" +
@@ -681,54 +670,52 @@ var file_peer_proto_goTypes = []any{
 	(*EnrolReply)(nil),            // 9: meshd.v1.EnrolReply
 	(*Env)(nil),                   // 10: meshd.v1.Env
 	(*View)(nil),                  // 11: meshd.v1.View
-	(*durationpb.Duration)(nil),   // 12: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 13: google.protobuf.Timestamp
-	(*Node)(nil),                  // 14: meshd.v1.Node
-	(*Command)(nil),               // 15: meshd.v1.Command
-	(*emptypb.Empty)(nil),         // 16: google.protobuf.Empty
-	(*Packet)(nil),                // 17: meshd.v1.Packet
-	(*CreateRequest)(nil),         // 18: meshd.v1.CreateRequest
-	(*AuditRequest)(nil),          // 19: meshd.v1.AuditRequest
-	(*CreateEvent)(nil),           // 20: meshd.v1.CreateEvent
-	(*EnvList)(nil),               // 21: meshd.v1.EnvList
-	(*AuditList)(nil),             // 22: meshd.v1.AuditList
+	(*timestamppb.Timestamp)(nil), // 12: google.protobuf.Timestamp
+	(*Node)(nil),                  // 13: meshd.v1.Node
+	(*Command)(nil),               // 14: meshd.v1.Command
+	(*emptypb.Empty)(nil),         // 15: google.protobuf.Empty
+	(*Packet)(nil),                // 16: meshd.v1.Packet
+	(*CreateRequest)(nil),         // 17: meshd.v1.CreateRequest
+	(*AuditRequest)(nil),          // 18: meshd.v1.AuditRequest
+	(*CreateEvent)(nil),           // 19: meshd.v1.CreateEvent
+	(*EnvList)(nil),               // 20: meshd.v1.EnvList
+	(*AuditList)(nil),             // 21: meshd.v1.AuditList
 }
 var file_peer_proto_depIdxs = []int32{
 	10, // 0: meshd.v1.Committed.env:type_name -> meshd.v1.Env
 	11, // 1: meshd.v1.Update.view:type_name -> meshd.v1.View
 	2,  // 2: meshd.v1.Update.quorum:type_name -> meshd.v1.Quorum
-	12, // 3: meshd.v1.PeerReport.last_contact:type_name -> google.protobuf.Duration
-	5,  // 4: meshd.v1.PeerReport.hosts:type_name -> meshd.v1.Whereabouts
-	2,  // 5: meshd.v1.PeerReport.quorum:type_name -> meshd.v1.Quorum
-	13, // 6: meshd.v1.PeerReport.now:type_name -> google.protobuf.Timestamp
-	14, // 7: meshd.v1.InviteToken.hosts:type_name -> meshd.v1.Node
-	14, // 8: meshd.v1.EnrolRequest.node:type_name -> meshd.v1.Node
-	3,  // 9: meshd.v1.EnrolReply.update:type_name -> meshd.v1.Update
-	15, // 10: meshd.v1.Peer.Propose:input_type -> meshd.v1.Command
-	16, // 11: meshd.v1.Peer.ReadIndex:input_type -> google.protobuf.Empty
-	0,  // 12: meshd.v1.Peer.Follow:input_type -> meshd.v1.LogIndex
-	17, // 13: meshd.v1.Peer.Relay:input_type -> meshd.v1.Packet
-	5,  // 14: meshd.v1.Peer.Report:input_type -> meshd.v1.Whereabouts
-	18, // 15: meshd.v1.Hosting.Provision:input_type -> meshd.v1.CreateRequest
-	6,  // 16: meshd.v1.Hosting.Inspect:input_type -> meshd.v1.InspectRequest
-	19, // 17: meshd.v1.Auditing.Records:input_type -> meshd.v1.AuditRequest
-	8,  // 18: meshd.v1.Enrolment.Enrol:input_type -> meshd.v1.EnrolRequest
-	0,  // 19: meshd.v1.Enrolment.Standing:input_type -> meshd.v1.LogIndex
-	1,  // 20: meshd.v1.Peer.Propose:output_type -> meshd.v1.Committed
-	0,  // 21: meshd.v1.Peer.ReadIndex:output_type -> meshd.v1.LogIndex
-	3,  // 22: meshd.v1.Peer.Follow:output_type -> meshd.v1.Update
-	17, // 23: meshd.v1.Peer.Relay:output_type -> meshd.v1.Packet
-	4,  // 24: meshd.v1.Peer.Report:output_type -> meshd.v1.PeerReport
-	20, // 25: meshd.v1.Hosting.Provision:output_type -> meshd.v1.CreateEvent
-	21, // 26: meshd.v1.Hosting.Inspect:output_type -> meshd.v1.EnvList
-	22, // 27: meshd.v1.Auditing.Records:output_type -> meshd.v1.AuditList
-	9,  // 28: meshd.v1.Enrolment.Enrol:output_type -> meshd.v1.EnrolReply
-	16, // 29: meshd.v1.Enrolment.Standing:output_type -> google.protobuf.Empty
-	20, // [20:30] is the sub-list for method output_type
-	10, // [10:20] is the sub-list for method input_type
-	10, // [10:10] is the sub-list for extension type_name
-	10, // [10:10] is the sub-list for extension extendee
-	0,  // [0:10] is the sub-list for field type_name
+	5,  // 3: meshd.v1.PeerReport.hosts:type_name -> meshd.v1.Whereabouts
+	2,  // 4: meshd.v1.PeerReport.quorum:type_name -> meshd.v1.Quorum
+	12, // 5: meshd.v1.PeerReport.now:type_name -> google.protobuf.Timestamp
+	13, // 6: meshd.v1.InviteToken.hosts:type_name -> meshd.v1.Node
+	13, // 7: meshd.v1.EnrolRequest.node:type_name -> meshd.v1.Node
+	3,  // 8: meshd.v1.EnrolReply.update:type_name -> meshd.v1.Update
+	14, // 9: meshd.v1.Peer.Propose:input_type -> meshd.v1.Command
+	15, // 10: meshd.v1.Peer.ReadIndex:input_type -> google.protobuf.Empty
+	0,  // 11: meshd.v1.Peer.Follow:input_type -> meshd.v1.LogIndex
+	16, // 12: meshd.v1.Peer.Relay:input_type -> meshd.v1.Packet
+	5,  // 13: meshd.v1.Peer.Report:input_type -> meshd.v1.Whereabouts
+	17, // 14: meshd.v1.Hosting.Provision:input_type -> meshd.v1.CreateRequest
+	6,  // 15: meshd.v1.Hosting.Inspect:input_type -> meshd.v1.InspectRequest
+	18, // 16: meshd.v1.Auditing.Records:input_type -> meshd.v1.AuditRequest
+	8,  // 17: meshd.v1.Enrolment.Enrol:input_type -> meshd.v1.EnrolRequest
+	0,  // 18: meshd.v1.Enrolment.Standing:input_type -> meshd.v1.LogIndex
+	1,  // 19: meshd.v1.Peer.Propose:output_type -> meshd.v1.Committed
+	0,  // 20: meshd.v1.Peer.ReadIndex:output_type -> meshd.v1.LogIndex
+	3,  // 21: meshd.v1.Peer.Follow:output_type -> meshd.v1.Update
+	16, // 22: meshd.v1.Peer.Relay:output_type -> meshd.v1.Packet
+	4,  // 23: meshd.v1.Peer.Report:output_type -> meshd.v1.PeerReport
+	19, // 24: meshd.v1.Hosting.Provision:output_type -> meshd.v1.CreateEvent
+	20, // 25: meshd.v1.Hosting.Inspect:output_type -> meshd.v1.EnvList
+	21, // 26: meshd.v1.Auditing.Records:output_type -> meshd.v1.AuditList
+	9,  // 27: meshd.v1.Enrolment.Enrol:output_type -> meshd.v1.EnrolReply
+	15, // 28: meshd.v1.Enrolment.Standing:output_type -> google.protobuf.Empty
+	19, // [19:29] is the sub-list for method output_type
+	9,  // [9:19] is the sub-list for method input_type
+	9,  // [9:9] is the sub-list for extension type_name
+	9,  // [9:9] is the sub-list for extension extendee
+	0,  // [0:9] is the sub-list for field type_name
 }
 
 func init() { file_peer_proto_init() }

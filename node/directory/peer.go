@@ -12,6 +12,7 @@ import (
 
 	"github.com/meshd-project/meshd/leases/state"
 	"github.com/meshd-project/meshd/mesh/api"
+	"github.com/meshd-project/meshd/mesh/api/beat"
 	"github.com/meshd-project/meshd/mesh/api/fault"
 	"github.com/meshd-project/meshd/mesh/api/tunnel"
 	"github.com/meshd-project/meshd/node/caller"
@@ -50,8 +51,6 @@ func (s PeerService) Report(ctx context.Context, w *api.Whereabouts) (*api.PeerR
 func (s PeerService) Follow(from *api.LogIndex, stream grpc.ServerStreamingServer[api.Update]) error {
 	d, ctx := s.Directory, stream.Context()
 	follower, index := caller.From(ctx).Node, from.GetIndex()
-	tick := time.NewTicker(pulse)
-	defer tick.Stop()
 	for {
 		changed, elected := d.Changed(), d.Replica.QuorumChanged()
 		update := &api.Update{Quorum: d.Quorum()}
@@ -69,7 +68,7 @@ func (s PeerService) Follow(from *api.LogIndex, stream grpc.ServerStreamingServe
 		select {
 		case <-changed:
 		case <-elected:
-		case <-tick.C:
+		case <-beat.Next(pulse):
 		case <-ctx.Done():
 			return context.Cause(ctx)
 		}

@@ -15,6 +15,7 @@ import (
 
 	"github.com/meshd-project/meshd/leases/state"
 	"github.com/meshd-project/meshd/mesh/api"
+	"github.com/meshd-project/meshd/mesh/api/beat"
 	"github.com/meshd-project/meshd/mesh/api/fault"
 	"github.com/meshd-project/meshd/node/directory"
 	"github.com/meshd-project/meshd/runtime/workspaces"
@@ -77,8 +78,7 @@ func (h *Host) Run(ctx context.Context) {
 	var work sync.WaitGroup
 	defer work.Wait()
 	work.Go(func() { h.forgetGhosts(ctx) })
-	tick, ghosts := time.NewTicker(tendPause), time.NewTicker(ghostPause)
-	defer tick.Stop()
+	tick, ghosts := beat.Next(tendPause), time.NewTicker(ghostPause)
 	defer ghosts.Stop()
 	for timed := true; ; {
 		changed := h.dir.Changed()
@@ -104,8 +104,8 @@ func (h *Host) Run(ctx context.Context) {
 		select {
 		case <-changed:
 			timed = false
-		case <-tick.C:
-			timed = true
+		case <-tick:
+			timed, tick = true, beat.Next(tendPause)
 		case <-ghosts.C:
 			work.Go(func() { h.forgetGhosts(ctx) })
 		case <-ctx.Done():

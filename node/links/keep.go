@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/meshd-project/meshd/leases/state"
+	"github.com/meshd-project/meshd/mesh/api/beat"
 	"github.com/meshd-project/meshd/mesh/p2p"
 )
 
@@ -90,14 +91,14 @@ func (l *Links) keep(ctx context.Context, id string, protocols []p2p.Protocol) {
 		} else if !greeted {
 			greeted = l.greet(ctx, id)
 		}
-		pause := checkPause
+		again := beat.Next(checkPause)
 		if greeted {
 			redial = soonestRedial
 		} else {
-			pause, redial = redial, min(2*redial, latestRedial)
+			again, redial = time.After(redial), min(2*redial, latestRedial)
 		}
 		select {
-		case <-time.After(pause):
+		case <-again:
 		case <-ctx.Done():
 			return
 		}

@@ -17,6 +17,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/meshd-project/meshd/mesh/api"
+	"github.com/meshd-project/meshd/mesh/api/beat"
 	"github.com/meshd-project/meshd/mesh/api/fault"
 )
 
@@ -33,7 +34,7 @@ func (e *Edge) Run(ctx context.Context) {
 			slog.Warn("cannot serve a public preview", "error", err)
 		}
 		select {
-		case <-time.After(publicPause):
+		case <-beat.Next(publicPause):
 		case <-ctx.Done():
 			return
 		}

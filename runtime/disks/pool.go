@@ -17,6 +17,7 @@ import (
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
+	"github.com/meshd-project/meshd/mesh/api/beat"
 	"github.com/meshd-project/meshd/mesh/api/fault"
 	"github.com/meshd-project/meshd/runtime/layout"
 )
@@ -111,7 +112,7 @@ func (p *pool) tend(ctx context.Context) {
 			pause = 10 * time.Second
 		}
 		select {
-		case <-time.After(pause):
+		case <-beat.Next(pause):
 		case <-ctx.Done():
 			return
 		}

@@ -12,6 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/meshd-project/meshd/mesh/api/beat"
 	"github.com/meshd-project/meshd/runtime/cgroup"
 )
 
@@ -41,7 +42,7 @@ func (m *Manager) watchDisks() {
 	meters, free, written, lost := map[*boot]*meter{}, m.Disks.Free(), bytesWritten(), int64(0)
 	for {
 		select {
-		case <-time.After(watchPause):
+		case <-beat.Next(watchPause):
 		case <-m.ctx.Done():
 			return
 		}

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/meshd-project/meshd/mesh/api"
+	"github.com/meshd-project/meshd/mesh/api/beat"
 )
 
 const (
@@ -51,7 +52,7 @@ func (m *Manager) KeepSpares(limits func() *api.Limits) {
 			select {
 			case <-m.spares.wanted:
 				time.Sleep(refillPause)
-			case <-time.After(checkPause):
+			case <-beat.Next(checkPause):
 			case <-m.ctx.Done():
 				return
 			}
