@@ -101,9 +101,8 @@ func TestManyCommandsAtOnceKeepTheirOutputAndLeaveNothing(t *testing.T) {
 		})
 	}
 	all.Wait()
-	// The two cgroups are this command's and the next one's.
 	eventually(t, 10*time.Second, "no zombie, pipe or cgroup to be left", func() bool {
-		return m.sh(env, `echo $(ps -e -o stat= | grep -c Z) $(( $(ls -d /.meshd/cgroup/*/ | wc -l) <= 2 )) $(( $(sudo ls /proc/1/fd | wc -l) < 30 ))`) == "0 1 1"
+		return m.sh(env, `echo $(ps -e -o stat= | grep -c Z) $(ls -d /.meshd/cgroup/*/ | wc -l) $(( $(sudo ls /proc/1/fd | wc -l) < 30 ))`) == "0 1 1"
 	})
 }
 

@@ -107,7 +107,7 @@ func TestNothingLeaks(t *testing.T) {
 	rack.returnsTo(rest, "the work")
 	rack.staysNear(before[0])
 	laptop.staysNear(before[1])
-	eventually(t, 10*time.Second, "no cgroup but this command's and the next one's", func() bool { return laptop.sh("api", "ls -d /.meshd/cgroup/*/ | wc -l") == "2" })
+	eventually(t, 10*time.Second, "the commands' cgroups to go", func() bool { return laptop.sh("api", "ls -d /.meshd/cgroup/*/ | wc -l") == "1" })
 }
 
 // someCall is one of a command, a file's size, a write and a download.

@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"net/http/cookiejar"
 	"path/filepath"
@@ -197,6 +198,14 @@ func TestPreviewsCarryWhatServersSend(t *testing.T) {
 	assert.Equal(t, http.StatusForbidden, v.status(p.URL, "Origin: http://localhost:3000"), "a foreign page cannot pass for the rewritten one")
 	assert.Equal(t, http.StatusOK, v.status(p.URL, "Sec-Fetch-Site: cross-site", "Sec-Fetch-Dest: document", "Sec-Fetch-User: ?1"), "a link that the viewer has clicked")
 	assert.Equal(t, http.StatusForbidden, v.status(p.URL, "Sec-Fetch-Site: cross-site", "Sec-Fetch-Dest: iframe", "Sec-Fetch-User: ?1"))
+
+	t.Log("a connection on which one request knew the name is no use to the next")
+	name, port, _ := net.SplitHostPort(strings.TrimPrefix(origin, "http://"))
+	for host, want := range map[string]int{"127.0.0.1": http.StatusOK, "127.0.0.1.localhost": http.StatusNotFound} {
+		bare := "http://" + host + ":" + port + "/"
+		assert.Equal(t, want, v.status(bare+strings.TrimSuffix(name, ".localhost")+"/", "Upgrade: other"), host)
+		assert.Equal(t, http.StatusNotFound, v.status(bare), host)
+	}
 
 	v.Jar, _ = cookiejar.New(nil)
 	home := v.seen(http.MethodGet, p.URL+"login")

@@ -36,7 +36,7 @@ type leaderTransport struct {
 
 	mu        sync.Mutex
 	followers map[raft.ServerID]*follower
-	// obeyed has when the latest heartbeat that each follower has accepted was sent.
+	// obeyed has when each follower was sent its latest heartbeat, or the zero time if it did not accept that.
 	obeyed sync.Map
 }
 
@@ -58,6 +58,8 @@ func (t *leaderTransport) AppendEntries(id raft.ServerID, target raft.ServerAddr
 		err := t.NetworkTransport.AppendEntries(id, target, args, resp)
 		if err == nil && resp.Success && heartbeat {
 			t.obeyed.Store(string(id), sent)
+		} else if heartbeat {
+			t.obeyed.Store(string(id), time.Time{})
 		}
 		if err == nil && resp.Success && !heartbeat {
 			if err := t.accepted(id, *args); err != nil {

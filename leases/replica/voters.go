@@ -1,11 +1,8 @@
 package replica
 
 import (
-	"cmp"
 	"context"
 	"log/slog"
-	"maps"
-	"slices"
 	"time"
 
 	"github.com/hashicorp/raft"
@@ -16,17 +13,7 @@ import (
 	"github.com/meshd-project/meshd/mesh/api/beat"
 )
 
-const (
-	pilotInterval = 500 * time.Millisecond
-	// stableTime is how long a server must have kept up before it gets a vote.
-	stableTime = time.Second
-	// replaceTime is how long a voter may be away before a spare server takes its vote.
-	replaceTime = time.Minute
-	maxVoters   = 5
-
-	typeServer autopilot.NodeType = "server"
-	typeHost   autopilot.NodeType = "host"
-)
+const pilotInterval = 500 * time.Millisecond
 
 // steerVoters keeps Raft's configuration in line with the roster. Every host
 // gets the log, and autopilot gives and takes votes as the promoter says.
@@ -94,7 +81,7 @@ func (v pilotView) KnownServers() map[raft.ServerID]*autopilot.Server {
 	return known
 }
 
-// FetchServerStats asks nobody: replication has told the leader all that autopilot needs. A server that it leaves out is unhealthy.
+// FetchServerStats asks nobody: replication has told the leader all that autopilot needs.
 func (v pilotView) FetchServerStats(_ context.Context, servers map[raft.ServerID]*autopilot.Server) map[raft.ServerID]*autopilot.ServerStats {
 	stats := map[raft.ServerID]*autopilot.ServerStats{}
 	for id, server := range servers {
@@ -110,64 +97,4 @@ func (v pilotView) FetchServerStats(_ context.Context, servers map[raft.ServerID
 func isServer(s *autopilot.Server) bool {
 	is, _ := s.Ext.(bool)
 	return is
-}
-
-// promoter gives votes to one server until there are three, then to three, and to five at most.
-type promoter struct{ autopilot.StablePromoter }
-
-func (*promoter) IsPotentialVoter(t autopilot.NodeType) bool { return t == typeServer }
-
-func (*promoter) GetNodeTypes(_ *autopilot.Config, s *autopilot.State) map[raft.ServerID]autopilot.NodeType {
-	types := map[raft.ServerID]autopilot.NodeType{}
-	for id, server := range s.Servers {
-		types[id] = typeHost
-		if isServer(&server.Server) {
-			types[id] = typeServer
-		}
-	}
-	return types
-}
-
-func (*promoter) CalculatePromotionsAndDemotions(_ *autopilot.Config, s *autopilot.State) autopilot.RaftChanges {
-	now := time.Now()
-	// Lower ranks get the votes. Zero may not have one.
-	rank := func(server *autopilot.ServerState) int {
-		votes, health := server.HasVotingRights(), server.Health
-		switch {
-		case !isServer(&server.Server):
-			return 0
-		case server.Server.ID == s.Leader:
-			return 1
-		case votes && health.Healthy:
-			return 2
-		case votes && now.Sub(health.StableSince) < replaceTime:
-			return 3
-		case health.IsStable(now, stableTime):
-			return 4
-		case votes:
-			return 5
-		}
-		return 0
-	}
-	all := slices.SortedFunc(maps.Values(s.Servers), func(a, b *autopilot.ServerState) int {
-		return cmp.Or(cmp.Compare(rank(a), rank(b)), cmp.Compare(a.Server.ID, b.Server.ID))
-	})
-	wanted := slices.DeleteFunc(slices.Clone(all), func(server *autopilot.ServerState) bool { return rank(server) == 0 })
-	var changes autopilot.RaftChanges
-	if len(wanted) == 0 {
-		return changes
-	}
-	odd := len(wanted) - 1 + len(wanted)%2
-	wanted = wanted[:min(odd, maxVoters)]
-	for _, server := range all {
-		switch want := slices.Contains(wanted, server); {
-		case want && !server.HasVotingRights():
-			changes.Promotions = append(changes.Promotions, server.Server.ID)
-		case !want && server.Server.ID == s.Leader:
-			changes.Leader = wanted[0].Server.ID
-		case !want && server.HasVotingRights():
-			changes.Demotions = append(changes.Demotions, server.Server.ID)
-		}
-	}
-	return changes
 }

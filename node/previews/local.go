@@ -90,10 +90,11 @@ func (e *Edge) originOn(site string, p *api.Preview) string {
 
 // findLocal takes whoever knows the name for the node's member.
 func (e *Edge) findLocal(r *http.Request) (*visit, error) {
-	name := strings.TrimSuffix(hostname(r), ".localhost")
+	name, prefix := strings.TrimSuffix(hostname(r), ".localhost"), ""
 	// Programs other than browsers may not resolve such names, so for their WebSockets the name can lead the path instead.
-	if name == "127.0.0.1" && r.Header.Get("Upgrade") != "" && r.Header.Get("Origin") == "" {
+	if hostname(r) == "127.0.0.1" && r.Header.Get("Upgrade") != "" && r.Header.Get("Origin") == "" {
 		name, _, _ = strings.Cut(strings.TrimPrefix(r.URL.Path, "/"), "/")
+		prefix = "/" + name
 	}
 	port, site, _ := strings.Cut(name, ".")
 	id := idPrefix + site[:max(0, len(site)-2*macSize)]
@@ -104,10 +105,6 @@ func (e *Edge) findLocal(r *http.Request) (*visit, error) {
 	env := e.Directory.Env(id)
 	if env.Preview(uint32(number)) == nil || !e.Directory.Roster().MayUse(e.Directory.Self().GetMember(), env) {
 		return nil, errNoPreview
-	}
-	prefix := ""
-	if hostname(r) == "127.0.0.1" {
-		prefix = "/" + name
 	}
 	origin := func(_ *api.Env, p *api.Preview) string { return e.originOn(site, p) }
 	return &visit{env: env, preview: env.Preview(uint32(number)), origin: origin, marked: true, prefix: prefix}, nil

@@ -39,6 +39,7 @@ const (
 	// haltGrace is how long processes get to save their work when the workspace stops.
 	haltGrace = 2 * time.Second
 	restTime  = 3 * time.Second
+	maxProcs  = 4
 	openFiles = 65536
 )
 
@@ -49,7 +50,6 @@ type guest struct {
 	tasks   *tasks.Service
 	project *project.Service
 	agents  *agents.Service
-	cores   *cores
 	// rest gives memory back once calls have stopped.
 	rest *time.Timer
 }
@@ -59,6 +59,7 @@ func Serve(user, dir string) error {
 	if os.Getpid() != 1 {
 		return errors.New("meshd-guest runs only as PID 1 of a workspace, which meshd starts")
 	}
+	runtime.GOMAXPROCS(min(runtime.GOMAXPROCS(0), maxProcs))
 	unix.Umask(0o022)
 	debug.SetGCPercent(300)
 	if files := (unix.Rlimit{}); unix.Getrlimit(unix.RLIMIT_NOFILE, &files) == nil {
@@ -76,7 +77,7 @@ func Serve(user, dir string) error {
 	}
 	network.UseGateway()
 	accounts := &proc.Accounts{Spawner: proc.NewSpawner(), ImageUser: user, ImageDir: dir, ImageEnv: os.Environ()}
-	g := &guest{ledger: calls.NewLedger(), cores: newCores(), rest: time.AfterFunc(restTime, shrink)}
+	g := &guest{ledger: calls.NewLedger(), rest: time.AfterFunc(restTime, shrink)}
 	g.tasks = tasks.New(accounts, g.ledger)
 	g.project = project.New(accounts, g.ledger, g.tasks.StartBackground)
 	g.agents = agents.New(accounts, g.ledger, g.tasks, g.project)

@@ -13,9 +13,7 @@ import (
 
 // serve runs a call behind the fence if it carries a token, and turns a panic
 // into an error, since the end of PID 1 is the end of every process.
-func (g *guest) serve(ctx context.Context, cores int, handle func(context.Context) error) (err error) {
-	g.cores.want(cores)
-	defer g.cores.want(-cores)
+func (g *guest) serve(ctx context.Context, handle func(context.Context) error) (err error) {
 	defer g.rest.Reset(restTime)
 	defer func() {
 		if p := recover(); p != nil {
@@ -32,12 +30,8 @@ func (g *guest) serve(ctx context.Context, cores int, handle func(context.Contex
 	return fault.Wrap(handle(ctx))
 }
 
-func (g *guest) unary(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (reply any, err error) {
-	cores := 1
-	if info.FullMethod == api.Files_Grep_FullMethodName {
-		cores = maxCores
-	}
-	err = g.serve(ctx, cores, func(ctx context.Context) (err error) {
+func (g *guest) unary(ctx context.Context, request any, _ *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (reply any, err error) {
+	err = g.serve(ctx, func(ctx context.Context) (err error) {
 		reply, err = handler(ctx, request)
 		return err
 	})
@@ -45,5 +39,5 @@ func (g *guest) unary(ctx context.Context, request any, info *grpc.UnaryServerIn
 }
 
 func (g *guest) stream(service any, stream grpc.ServerStream, _ *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
-	return g.serve(stream.Context(), maxCores, func(ctx context.Context) error { return handler(service, api.WithContext(ctx, stream)) })
+	return g.serve(stream.Context(), func(ctx context.Context) error { return handler(service, api.WithContext(ctx, stream)) })
 }

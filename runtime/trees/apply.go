@@ -37,7 +37,9 @@ func Apply(ctx context.Context, dir string, before, m Manifest, chunks Chunks) e
 	a.work, ctx = errgroup.WithContext(ctx)
 	a.work.SetLimit(2 * runtime.GOMAXPROCS(0))
 	for i := 0; i < len(m) && err == nil; i++ {
-		err = cmp.Or(context.Cause(ctx), failure(m[i], a.entry(dir, m[i])))
+		if err = context.Cause(ctx); err == nil {
+			err = failure(m[i], a.entry(ctx, dir, m[i]))
+		}
 	}
 	a.leave(nil, true)
 	return cmp.Or(a.work.Wait(), err)
@@ -98,7 +100,7 @@ func (a *applier) leave(parent []byte, all bool) {
 	}
 }
 
-func (a *applier) entry(top string, e *api.TreeEntry) (err error) {
+func (a *applier) entry(ctx context.Context, top string, e *api.TreeEntry) (err error) {
 	parentPath, base := split(e.GetPath())
 	a.leave(parentPath, false)
 	parent, name, before := unix.AT_FDCWD, top, a.kept[string(e.GetPath())]
@@ -122,7 +124,7 @@ func (a *applier) entry(top string, e *api.TreeEntry) (err error) {
 		a.work.Go(func() error {
 			defer a.files.Done()
 			defer d.files.Done()
-			return failure(e, cmp.Or(a.file(parent, name, before, e), setTime(parent, name, e)))
+			return failure(e, cmp.Or(a.file(ctx, parent, name, before, e), setTime(parent, name, e)))
 		})
 		return nil
 	case kind == api.TreeEntry_KIND_SYMLINK:
@@ -149,7 +151,7 @@ func (a *applier) directory(parent int, name string, e *api.TreeEntry, create bo
 }
 
 // file writes only the chunks that are not in their places already, so a small change to a large file is quick.
-func (a *applier) file(parent int, name string, before, e *api.TreeEntry) error {
+func (a *applier) file(ctx context.Context, parent int, name string, before, e *api.TreeEntry) error {
 	fd, err := unix.Openat(parent, name, unix.O_WRONLY|unix.O_CREAT|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0o600)
 	if err != nil {
 		return err
@@ -172,8 +174,8 @@ func (a *applier) file(parent int, name string, before, e *api.TreeEntry) error 
 				_, err = f.WriteAt(data, offset)
 			}
 		}
-		if offset += x.GetSize(); err != nil {
-			return err
+		if offset += x.GetSize(); err != nil || ctx.Err() != nil {
+			return cmp.Or(err, ctx.Err())
 		}
 	}
 	if n := len(e.GetExtents()); before != nil || n > 0 && len(e.GetExtents()[n-1].GetHash()) == 0 {

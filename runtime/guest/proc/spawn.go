@@ -34,8 +34,6 @@ type Spawner struct {
 	forking sync.RWMutex
 	waiting sync.Map
 	serial  atomic.Uint64
-	// unused has the next command's cgroup, which is made while the last one runs.
-	unused chan cgroup.Dir
 
 	mu sync.Mutex
 	// lingering cgroups outlived their command, and go when they are empty.
@@ -44,7 +42,7 @@ type Spawner struct {
 
 // NewSpawner starts reaping every child of this process, orphans included.
 func NewSpawner() *Spawner {
-	s := &Spawner{unused: make(chan cgroup.Dir, 1)}
+	s := &Spawner{}
 	ended := make(chan os.Signal, 1)
 	signal.Notify(ended, unix.SIGCHLD)
 	go func() {
@@ -125,13 +123,9 @@ func (s *Spawner) Start(c Command) (*Process, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &Process{Done: make(chan struct{}), spawner: s}
-	select {
-	case p.Cgroup = <-s.unused:
-	default:
-		if p.Cgroup, err = s.newCgroup(); err != nil {
-			return nil, fmt.Errorf("make the command's cgroup: %w", err)
-		}
+	p := &Process{Cgroup: Commands.Child(strconv.FormatUint(s.serial.Add(1), 10)), Done: make(chan struct{}), spawner: s}
+	if err := os.Mkdir(string(p.Cgroup), 0o755); err != nil {
+		return nil, fmt.Errorf("make the command's cgroup: %w", err)
 	}
 	if err := s.fork(p, path, c); err != nil {
 		p.Release()
@@ -139,23 +133,7 @@ func (s *Spawner) Start(c Command) (*Process, error) {
 	}
 	// Commands go before the guest when memory runs out.
 	_ = os.WriteFile("/proc/"+strconv.Itoa(p.PID)+"/oom_score_adj", []byte("500"), 0)
-	go s.prepare()
 	return p, nil
-}
-
-func (s *Spawner) newCgroup() (cgroup.Dir, error) {
-	dir := Commands.Child(strconv.FormatUint(s.serial.Add(1), 10))
-	return dir, os.Mkdir(string(dir), 0o755)
-}
-
-func (s *Spawner) prepare() {
-	if dir, err := s.newCgroup(); err == nil {
-		select {
-		case s.unused <- dir:
-		default:
-			s.sweep(dir)
-		}
-	}
 }
 
 func (s *Spawner) fork(p *Process, path string, c Command) error {
