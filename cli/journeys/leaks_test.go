@@ -21,6 +21,7 @@ import (
 
 	"github.com/meshd-project/meshd/mesh/api"
 	"github.com/meshd-project/meshd/mesh/client"
+	"github.com/meshd-project/meshd/mesh/statedir"
 )
 
 var leakCycles = flag.Int("cycles", 30, "how many workspaces TestNothingLeaks makes and purges, with 200 calls for each")
@@ -126,4 +127,17 @@ func someCall(ctx context.Context, w *client.Workspace, n int) (err error) {
 		}
 	}
 	return err
+}
+
+func TestAShimThatContainerdHasLostTrackOfEndsWithTheNode(t *testing.T) {
+	t.Parallel()
+	m := found(t, "rack", slim(), "--storage=dir")
+	m.ctl("env", "create", "api")
+	m.down()
+	// As when containerd is killed while it starts a container: the next one removes that without telling the shim.
+	m.local("rm " + statedir.Dir(m.dir).RunDir() + "/containerd/*.task/*/*/bootstrap.json")
+	m.start("up")
+	m.sh("api", "true")
+	m.must(m.command(m.meshd, "down", "--all"))
+	eventually(t, 5*time.Second, "the shim to end", func() bool { return len(m.shims()) == 0 })
 }

@@ -208,8 +208,13 @@ func (e *Engine) Close() error {
 	return err
 }
 
-// RemoveCgroups removes the parent of the containers' cgroups, once they are all gone.
-func (e *Engine) RemoveCgroups() error { return e.cgroup("").Remove() }
+// Vacate removes the parent of the containers' cgroups, and their shim, once they are all gone.
+func (e *Engine) Vacate() error {
+	if err := e.cgroup("").Remove(); err != nil {
+		return err
+	}
+	return e.endStrayShim()
+}
 
 func (e *Engine) cgroup(container string) cgroup.Path {
 	return cgroup.Path(filepath.Join("/meshd-"+e.Key, container))

@@ -7,11 +7,15 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/containerd/containerd/v2/core/mount"
 	"github.com/containerd/errdefs"
+	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
+
+	"github.com/meshd-project/meshd/runtime/engine/daemon"
 )
 
 // unmountLayers removes what a shim leaves if it is killed on the way to a container's root.
@@ -46,4 +50,16 @@ func (e *Engine) removeStrayBundles(ctx context.Context) {
 			}
 		}
 	}
+}
+
+// endStrayShim ends a shim that waits for a container which containerd has removed without telling it, as it does with one that it was killed while starting.
+func (e *Engine) endStrayShim() error {
+	all, err := procfs.AllProcs()
+	for _, p := range all {
+		line, _ := p.CmdLine()
+		if len(line) > 0 && filepath.Base(line[0]) == filepath.Base(e.programs.shim) && slices.Contains(line, daemon.Socket(e.RunDir)) {
+			_ = unix.Kill(p.PID, unix.SIGKILL)
+		}
+	}
+	return err
 }

@@ -262,7 +262,7 @@ func (m *Manager) close(all bool) error {
 	}
 	err := each.Wait()
 	if all && err == nil {
-		err = m.engine.RemoveCgroups()
+		err = m.engine.Vacate()
 	}
 	return errors.Join(err, m.engine.Close(), m.Disks.Close(all && err == nil), m.db.Close())
 }
