@@ -108,6 +108,20 @@ func newMachine(t testing.TB, name string) *machine {
 	return m
 }
 
+// onOwnDisk is a machine whose state directory is a file system of 1100 MiB.
+func onOwnDisk(t testing.TB, name string) *machine {
+	m := unmanaged(t, name)
+	image := filepath.Join(filepath.Dir(m.dir), "disk.img")
+	require.NoError(t, os.Mkdir(m.dir, 0o700))
+	m.must(m.command("sh", "-ec", `truncate -s 1100M "$0"; mkfs.ext4 -q -m0 "$0"; mount -o loop "$0" "$1"`, image, m.dir))
+	t.Cleanup(func() {
+		m.must(m.command(m.meshd, "down", "--all"))
+		m.must(m.command("umount", m.dir))
+		require.NoError(t, os.RemoveAll(filepath.Dir(m.dir)))
+	})
+	return m
+}
+
 func (m *machine) destroy() error {
 	m.signal(syscall.SIGCONT)
 	if out, err := m.command(m.meshd, "down", "--all").CombinedOutput(); err != nil {

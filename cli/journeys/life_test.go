@@ -3,7 +3,6 @@
 package journeys
 
 import (
-	"os"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -94,15 +93,7 @@ func TestLifeOfAWorkspace(t *testing.T) {
 
 func TestPurgeWorksOnAFullDisk(t *testing.T) {
 	t.Parallel()
-	m := unmanaged(t, "rack")
-	image := filepath.Join(filepath.Dir(m.dir), "disk.img")
-	require.NoError(t, os.Mkdir(m.dir, 0o700))
-	m.must(m.command("sh", "-ec", `truncate -s 1100M "$0"; mkfs.ext4 -q -m0 "$0"; mount -o loop "$0" "$1"`, image, m.dir))
-	t.Cleanup(func() {
-		m.must(m.command(m.meshd, "down", "--all"))
-		m.must(m.command("umount", m.dir))
-		require.NoError(t, os.RemoveAll(filepath.Dir(m.dir)))
-	})
+	m := onOwnDisk(t, "rack")
 	m.start("up", "--listen", freeAddr(), slim(), "--storage=dir")
 	m.ctl("env", "create", "other")
 	m.ctl("env", "create", "hog")

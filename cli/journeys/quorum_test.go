@@ -255,3 +255,13 @@ func TestABadTailnetKeyIsRefusedQuickly(t *testing.T) {
 func (m *machine) writes() bool {
 	return m.try("team", "create", fmt.Sprint("team-", time.Now().UnixMicro())).code == 0
 }
+
+func TestASlowDiskIsNotTakenForALostQuorum(t *testing.T) {
+	t.Parallel()
+	m := onOwnDisk(t, "rack").start("up", "--listen", freeAddr(), "--storage=dir")
+	m.must(m.command("fsfreeze", "--freeze", m.dir))
+	wait := background(t, m.meshctl("team", "create", "core"))
+	time.Sleep(4 * time.Second)
+	m.must(m.command("fsfreeze", "--unfreeze", m.dir))
+	assert.Equal(t, outcome{stdout: "created team core\n"}, wait())
+}

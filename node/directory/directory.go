@@ -5,6 +5,7 @@ package directory
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"strings"
 	"sync"
@@ -27,6 +28,8 @@ const (
 	// it then takes to see who is missing. Together they are under three seconds.
 	quorumTime = 2600 * time.Millisecond
 	probeTime  = 250 * time.Millisecond
+	// slowTime is how long it waits while there is a leader and every voter answers, as when a disk is busy.
+	slowTime = 30 * time.Second
 	// syncTime is how long a read waits for the leader's word before it settles for the local copy.
 	syncTime = 700 * time.Millisecond
 	// catchUpTime is how long a call waits for the local copy to show a write that is known to be committed.
@@ -149,6 +152,16 @@ func (d *Directory) Sync(ctx context.Context) bool {
 // Propose commits a command as this node. After NO_QUORUM it may yet take effect.
 func (d *Directory) Propose(ctx context.Context, cmd *api.Command) (*api.Committed, error) {
 	cmd = &api.Command{Id: api.NewID("cmd"), Op: cmd.GetOp()}
+	for began := time.Now(); ; {
+		if committed, err := d.offer(ctx, cmd); !errors.Is(err, errSlow) || time.Since(began) > slowTime {
+			return committed, err
+		}
+	}
+}
+
+var errSlow = fault.New(fault.NoQuorum, "every voter answers, but the leader has not committed the change").Fix("check the servers' disks and load, and try again")
+
+func (d *Directory) offer(ctx context.Context, cmd *api.Command) (*api.Committed, error) {
 	trying, cancel := context.WithTimeout(ctx, quorumTime)
 	defer cancel()
 	for {
@@ -232,7 +245,7 @@ func (d *Directory) noQuorum() error {
 	var probes sync.WaitGroup
 	for i, id := range q.GetVoters() {
 		probes.Go(func() {
-			if !d.answers(id) {
+			if id != d.Links.Self && !d.answers(id) {
 				missing[i] = d.Roster().Node(id).GetName()
 			}
 		})
@@ -244,6 +257,8 @@ func (d *Directory) noQuorum() error {
 	case len(missing) > 0:
 		return fault.New(fault.NoQuorum, "the mesh has no quorum: of its %d voters, %s cannot be reached", len(q.GetVoters()), strings.Join(missing, " and ")).
 			Fix("bring them back or, if they are gone for good, run `meshd recover` on a host")
+	case slices.Contains(q.GetVoters(), q.GetLeader()):
+		return errSlow
 	case q == nil:
 		return fault.New(fault.NoQuorum, "no host of the mesh can be reached").Fix("check this machine's network, and that meshd runs on the servers")
 	}
