@@ -13,7 +13,7 @@ const (
 	Dir = "/.meshd"
 	// Guest is the guest's own program.
 	Guest = api.GuestProgram
-	// StaticBash, where an image has it, is a build of its /usr/bin/bash that loads no libraries, and so starts in half the time.
+	// StaticBash is where an image may have a build of its /usr/bin/bash that loads no libraries, and so starts sooner.
 	StaticBash = "/usr/libexec/meshd/bash"
 	// Gateway is the workspace's router and name server. The range is set
 	// aside for translators like this one, so it hides no real destination.
