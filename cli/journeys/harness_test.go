@@ -371,7 +371,7 @@ func eventually(t testing.TB, limit time.Duration, what string, holds func() boo
 	began := time.Now()
 	for !holds() {
 		require.Less(t, time.Since(began), limit, "waiting for %s", what)
-		time.Sleep(20*time.Millisecond + min(time.Since(began)/20, 200*time.Millisecond))
+		time.Sleep(20*time.Millisecond + min(time.Since(began)/20, 200*time.Millisecond, max(0, limit-time.Since(began))))
 	}
 	return time.Since(began)
 }

@@ -26,8 +26,8 @@ func (m *machine) setSecret(value string, flags ...string) {
 // assertAbsent searches all that a machine's node has written, and every command line.
 func assertAbsent(m *machine, value string) {
 	m.t.Helper()
-	// Image layers were there before the secret, and the pool is searched where it is mounted.
-	search := m.command("grep", "-rlFsa", "--devices=skip", "--exclude-dir=containerd", "--exclude=pool.img", "-f-", m.dir)
+	// Image layers were there before the secret, and are most of the bytes.
+	search := m.command("grep", "-rlFsa", "--devices=skip", "--exclude-dir=containerd", "-f-", m.dir)
 	commandLines, _ := filepath.Glob("/proc/[0-9]*/cmdline")
 	search.Args, search.Stdin = append(search.Args, commandLines...), strings.NewReader(value)
 	assert.Empty(m.t, finish(search).stdout)
